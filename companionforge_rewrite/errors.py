@@ -1,0 +1,25 @@
+"""The errors that the toolkit raises on purpose. Each message names its cause."""
+
+
+class CompanionforgeError(Exception):
+    """The base of them all."""
+
+
+class ModelError(CompanionforgeError, ValueError):
+    """A model cannot be read or written."""
+
+
+class ContractError(CompanionforgeError, ValueError):
+    """A `com.companionforge` node breaks its op's contract, or the op is unknown."""
+
+
+class RuleError(CompanionforgeError, ValueError):
+    """A rule or a rule pack cannot be found, or misbehaves."""
+
+
+class InputError(CompanionforgeError, ValueError):
+    """A kernel was given input past its node's limits."""
+
+
+class RuntimeUnavailableError(CompanionforgeError, RuntimeError):
+    """This installation cannot run fused models."""

@@ -1,0 +1,42 @@
+"""The op contract. Schemas, inference, validation and builders all come from these declarations."""
+
+from companionforge_rewrite.registry.catalogue import OPS, check_import, lookup
+from companionforge_rewrite.registry.nodes import build_node, check_model, infer_node
+from companionforge_rewrite.registry.schemas import register_schemas
+from companionforge_rewrite.registry.spec import (
+    DOMAIN,
+    FLOATS,
+    INT32_RANGE,
+    INTEGERS,
+    PLUGIN_ATTRIBUTES,
+    PLUGIN_NAMESPACE,
+    VERSION,
+    Attribute,
+    Form,
+    Op,
+    Operand,
+    TensorType,
+)
+
+__all__ = [
+    "DOMAIN",
+    "FLOATS",
+    "INT32_RANGE",
+    "INTEGERS",
+    "OPS",
+    "PLUGIN_ATTRIBUTES",
+    "PLUGIN_NAMESPACE",
+    "VERSION",
+    "Attribute",
+    "Form",
+    "Op",
+    "Operand",
+    "TensorType",
+    "build_node",
+    "check_import",
+    "check_model",
+    "infer_node",
+    "lookup",
+]
+
+register_schemas(OPS)
