@@ -1,0 +1,54 @@
+"""Running fused models in a stock onnxruntime.
+
+Optimising needs none of onnxruntime, cffi and Numba, so they are imported only by the calls.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from companionforge_rewrite.errors import RuntimeUnavailableError
+
+if TYPE_CHECKING:
+    import onnx
+    import onnx_ir as ir
+    import onnxruntime
+
+__all__ = ["create_session", "register_kernels"]
+
+
+def register_kernels(session_options: onnxruntime.SessionOptions) -> None:
+    """Let the sessions that are made with `session_options` run `com.companionforge` ops."""
+    shim = importlib.util.find_spec(f"{__name__}._shim")
+    if shim is None or shim.origin is None:
+        raise RuntimeUnavailableError(
+            "running fused models needs a small C extension, which was not built when "
+            "companionforge-rewrite was installed: install a C compiler and Python's headers, "
+            "then reinstall the package with pip's --force-reinstall --no-cache-dir"
+        )
+    from companionforge_rewrite.runtime import binding
+
+    binding.register(session_options, shim.origin)
+
+
+def create_session(
+    model_or_path: str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model,
+    sess_options: onnxruntime.SessionOptions | None = None,
+    providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
+    **kwargs: Any,
+) -> onnxruntime.InferenceSession:
+    """Check a model's `com.companionforge` nodes, and open it with our kernels registered.
+
+    The arguments are those of `onnxruntime.InferenceSession`. A bad node raises `ContractError`
+    here, and input past a node's limits raises `InputError` from `run`.
+    """
+    import onnxruntime
+
+    from companionforge_rewrite.runtime.session import Session
+
+    options = onnxruntime.SessionOptions() if sess_options is None else sess_options
+    register_kernels(options)
+    return Session(model_or_path, options, providers, **kwargs)

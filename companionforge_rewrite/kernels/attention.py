@@ -1,0 +1,51 @@
+"""SparseWindowAttention: each form's way to its windows."""
+
+import math
+
+import numpy as np
+
+from companionforge_rewrite.kernels.attention_blocks import attend
+from companionforge_rewrite.kernels.call import Call
+from companionforge_rewrite.kernels.groups import first_equal_rows
+from companionforge_rewrite.kernels.halves import FLOAT32, widen
+from companionforge_rewrite.kernels.jit import Array, entry
+from companionforge_rewrite.kernels.masks import check_mask
+
+
+def keyed(call: Call, query: Array, key: Array, value: Array, groups: Array) -> None:
+    threads, scale, mask_value = (
+        call.threads,
+        call.attributes["scale"],
+        call.attributes["mask_value"],
+    )
+    rows, heads, head_channels = query.shape
+    if scale is None:
+        scale = max(head_channels, 1) ** -0.5
+    query, key, value = widen(query, threads), widen(key, threads), widen(value, threads)
+    firsts = first_equal_rows(groups)
+    finite_mask = math.isfinite(mask_value)
+    log_totals = np.empty((rows if finite_mask else 0, heads), FLOAT32)
+    output = call.float32_output(0, value.shape)
+    attend(threads, (query, key, value, output, log_totals, scale), firsts)
+    if finite_mask:
+        additive = call.attributes["mask_mode"] == "add"
+        check_mask(threads, query, key, scale, firsts, log_totals, mask_value, additive)
+
+
+def coordinate(call: Call, query: Array, key: Array, value: Array, coords: Array) -> None:
+    attributes = call.attributes
+    cells = coords.copy()
+    _to_windows(cells, attributes["batch_column"], attributes["window"], attributes["shift"])
+    keyed(call, query, key, value, cells)
+
+
+@entry
+def _to_windows(
+    cells: Array, batch_column: int, window: tuple[int, ...], shift: tuple[int, ...]
+) -> None:
+    for axis in range(3):
+        column = axis + (0 <= batch_column <= axis)
+        for row in range(len(cells)):
+            # Storing the sum wraps it in the dtype of the coords.
+            cells[row, column] = np.uint64(cells[row, column]) + np.uint64(shift[axis])
+            cells[row, column] = cells[row, column] // window[axis] if window[axis] else 0

@@ -1,0 +1,51 @@
+"""What a kernel is given, besides its inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from companionforge_rewrite.kernels.halves import FLOAT32, narrow
+from companionforge_rewrite.kernels.jit import Array
+from companionforge_rewrite.kernels.parallel import Threads
+from companionforge_rewrite.registry.spec import Attributes
+
+Allocate = Callable[[int, Sequence[int], np.dtype[Any]], Array]
+Prepared = TypeVar("Prepared")
+
+
+@dataclass(slots=True)
+class Call:
+    """One run of one node. Its inputs are contiguous, and have passed the registry's checks."""
+
+    attributes: Attributes
+    threads: Threads
+    _allocate: Allocate
+    _output_dtypes: Sequence[np.dtype[Any]]
+    _prepared: dict[int, dict[object, Any]]  # by the id of each constant input
+    _to_narrow: list[tuple[Array, Array]] = field(default_factory=list)
+
+    def output(self, index: int, shape: Sequence[int]) -> Array:
+        """Allocate an output, for the kernel to fill. Its shape may depend on the data."""
+        return self._allocate(index, shape, self._output_dtypes[index])
+
+    def float32_output(self, index: int, shape: Sequence[int]) -> Array:
+        """As `output`, but float32 until the kernel returns, when it is rounded if need be."""
+        output = self.output(index, shape)
+        if output.dtype == FLOAT32:
+            return output
+        wide = np.empty(shape, FLOAT32)
+        self._to_narrow.append((wide, output))
+        return wide
+
+    def prepare(self, function: Callable[[Array, Threads], Prepared], array: Array) -> Prepared:
+        """`function(array, threads)`, kept for later runs if `array` is a constant input."""
+        kept = self._prepared.get(id(array), {})
+        if function not in kept:
+            kept[function] = function(array, self.threads)
+        return cast(Prepared, kept[function])
+
+    def finish(self) -> None:
+        for wide, output in self._to_narrow:
+            narrow(wide, output, self.threads)

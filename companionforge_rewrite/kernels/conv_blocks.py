@@ -1,0 +1,138 @@
+"""The arithmetic of SparseConv3D.
+
+A task takes a block of output rows and finds their neighbours, so no whole table is ever made.
+For each tap it lists the rows that have that neighbour, and multiplies only those.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from companionforge_rewrite.kernels.halves import widen
+from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, inline, native
+from companionforge_rewrite.kernels.matmul import PANEL, Rows, Shape, multiply, panel_offset
+from companionforge_rewrite.kernels.pages import MISSING, Pages, ascending, build_pages, search
+from companionforge_rewrite.kernels.parallel import Threads, parallel_for
+from companionforge_rewrite.kernels.simd import LANES, aligned_zeros, ceil_div, copy, round_up
+
+# Long enough to fill tiles and to reuse a tap's weights, short enough to stay in the L2 cache.
+_BLOCK = 256
+
+
+class Layer(NamedTuple):
+    """All float32. `weights` is from `pack_weights`."""
+
+    features: Array
+    weights: Array
+    bias: Array
+    output: Array
+
+
+def pack_weights(weight: Array, threads: Threads) -> Array:
+    """`[out, k0, k1, k2, in]` as one right matrix `[in, out]` for each tap, end to end."""
+    out_channels, k0, k1, k2, in_channels = weight.shape
+    return _pack(threads, widen(weight, threads).reshape(out_channels, k0 * k1 * k2, in_channels))
+
+
+@inline
+def _packed_tap(weights: Array, tap: int, in_channels: int, out_channels: int) -> Array:
+    size = in_channels * round_up(out_channels, PANEL)
+    return weights[tap * size : (tap + 1) * size]
+
+
+@native
+def _pack_tap(tap: int, weight: Array, weights: Array) -> int:
+    out_channels, _, in_channels = weight.shape
+    matrix = _packed_tap(weights, tap, in_channels, out_channels)
+    for column in range(out_channels):
+        for row in range(in_channels):
+            matrix[panel_offset(row, column, in_channels)] = weight[column, tap, row]
+    return NO_FAULT
+
+
+@entry
+def _pack(threads: Threads, weight: Array) -> Array:
+    out_channels, taps, in_channels = weight.shape
+    weights = aligned_zeros(taps * in_channels * round_up(out_channels, PANEL))
+    parallel_for(threads, _pack_tap, taps, (weight, weights))
+    return weights
+
+
+@native
+def _convolve(layer: Layer, first: int, neighbours: Array) -> None:
+    """Compute the output rows from `first` on. `neighbours[t, m]` is a valid row or MISSING."""
+    features, weights, bias, output = layer
+    taps, count = neighbours.shape
+    in_channels, out_channels = features.shape[1], len(bias)
+    width = round_up(out_channels, LANES)
+    sources = Rows(features, np.empty(count, np.int64))
+    sums = Rows(aligned_zeros(count * width), np.empty(count, np.int64))
+    for row in range(count):
+        copy(bias, 0, sums.data, row * width, out_channels, 1.0)
+    for tap in range(taps):
+        pairs = np.uint64(0)
+        for row in range(count):
+            # Always write and only sometimes advance, as a branch here would be mispredicted.
+            neighbour = neighbours[tap, row]
+            sources.offsets[pairs], sums.offsets[pairs] = neighbour * in_channels, row * width
+            pairs += np.uint64(neighbour != MISSING)
+        matrix = _packed_tap(weights, tap, in_channels, out_channels)
+        multiply(sources, 1, matrix, sums, Shape(np.int64(pairs), in_channels, width), True)
+    for row in range(count):
+        copy(sums.data, row * width, output, (first + row) * out_channels, out_channels, 1.0)
+
+
+@native
+def _indexed_block(block: int, layer: Layer, table: Array, zeros_before: int, length: int) -> int:
+    first, rows = block * _BLOCK, len(layer.features)
+    table = table[first : first + _BLOCK]
+    count, taps = table.shape
+    neighbours = np.empty((taps, count), np.int32)
+    for row in range(count):
+        for tap in range(taps):
+            index = table[row, tap]
+            if index >= length or (length > rows and index < -length):
+                return first + row
+            if length > rows:
+                index += (length if index < 0 else 0) - zeros_before
+            neighbours[tap, row] = index if 0 <= index < rows else MISSING
+    _convolve(layer, first, neighbours)
+    return NO_FAULT
+
+
+@entry
+def convolve_indexed(
+    threads: Threads, layer: tuple[Array, ...], table: Array, zeros_before: int, length: int
+) -> int:
+    """Return the first row of `table` with an entry out of range.
+
+    The entries index `length` rows. If that is one more than there are features, the extra row is
+    zeros, and a negative entry counts from the end.
+    """
+    arguments = (Layer(*layer), table, zeros_before, length)
+    fault: int = parallel_for(threads, _indexed_block, ceil_div(len(table), _BLOCK), arguments)
+    return fault
+
+
+@native
+def _keyed_block(
+    block: int, layer: Layer, pages: Pages, queries: Array, steps: Array, order: Array
+) -> int:
+    first = block * _BLOCK
+    queries = queries[first : first + _BLOCK]
+    neighbours = np.empty((len(steps), len(queries)), np.int32)
+    search(pages, queries, steps, order, neighbours)
+    _convolve(layer, first, neighbours)
+    return NO_FAULT
+
+
+@entry
+def convolve_keyed(
+    threads: Threads, layer: tuple[Array, ...], keys: Array, queries: Array, steps: Array
+) -> int:
+    """Return the first row that repeats a key. The keys, queries and steps are unsigned."""
+    pages, repeat = build_pages(keys, len(layer[0]))
+    if repeat == NO_FAULT:
+        arguments = (Layer(*layer), pages, queries, steps, ascending(steps))
+        parallel_for(threads, _keyed_block, ceil_div(len(queries), _BLOCK), arguments)
+    return repeat

@@ -1,0 +1,88 @@
+"""A node's kernel, behind the registry's checks."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from companionforge_rewrite import registry
+from companionforge_rewrite.errors import ContractError, InputError
+from companionforge_rewrite.kernels import attention, conv
+from companionforge_rewrite.kernels.call import Allocate, Call
+from companionforge_rewrite.kernels.jit import Array
+from companionforge_rewrite.kernels.parallel import THIS_THREAD, Threads
+from companionforge_rewrite.registry.spec import Attributes
+
+# Each is called as `kernel(call, *inputs)`.
+KERNELS: dict[tuple[str, str], Callable[..., None]] = {
+    ("SparseConv3D", "indexed"): conv.indexed,
+    ("SparseConv3D", "keyed"): conv.keyed,
+    ("SparseConv3D", "coordinate"): conv.coordinate,
+    ("SparseWindowAttention", "keyed"): attention.keyed,
+    ("SparseWindowAttention", "coordinate"): attention.coordinate,
+}
+
+_data_type = functools.cache(ir.DataType.from_numpy)
+
+
+class Node:
+    """A node that is ready to run, from any number of threads at once.
+
+    `constants` are the arrays among its inputs that never change, and so are prepared only once.
+    """
+
+    def __init__(
+        self,
+        op: registry.Op,
+        attributes: Attributes,
+        name: str = "",
+        constants: Iterable[Array] = (),
+    ) -> None:
+        self.label = f"{op.name} node {name!r}" if name else op.name
+        try:
+            self.form = op.form(attributes.get("form"))
+            self._attributes = self.form.parse_attributes(attributes)
+        except ContractError as error:
+            raise self._named(error) from None
+        self._kernel = KERNELS[op.name, self.form.name]
+        self._constants = list(constants)  # held, so that their ids stay theirs
+        self._prepared: dict[int, dict[object, Any]] = {id(a): {} for a in self._constants}
+        self._last_checked: tuple[object, list[np.dtype[Any]]] = (None, [])
+
+    def run(self, inputs: Sequence[Array], allocate: Allocate, threads: Threads) -> None:
+        """Check contiguous inputs, and fill the outputs that `allocate` gives."""
+        try:
+            call = Call(self._attributes, threads, allocate, self._check(inputs), self._prepared)
+            self._kernel(call, *inputs)
+            call.finish()
+        except (ContractError, InputError) as error:
+            raise self._named(error) from None
+
+    def _check(self, inputs: Sequence[Array]) -> list[np.dtype[Any]]:
+        """Return the outputs' dtypes. Inference takes longer than a small kernel, so keep it."""
+        signature = [(array.dtype, array.shape) for array in inputs]
+        checked, dtypes = self._last_checked
+        if signature != checked:
+            types = [registry.TensorType(_data_type(dtype), shape) for dtype, shape in signature]
+            outputs = self.form.infer(self._attributes, types)
+            dtypes = [output.dtype.numpy() for output in outputs if output.dtype]
+            self._last_checked = signature, dtypes
+        return dtypes
+
+    def _named(self, error: Exception) -> Exception:
+        return type(error)(f"{self.label}: {error}")
+
+
+def run(op_type: str, form: str, *inputs: npt.ArrayLike, **attributes: Any) -> list[Array]:
+    """Run an op on numpy arrays, on this thread, and return its outputs."""
+    outputs: dict[int, Array] = {}
+
+    def allocate(index: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        return outputs.setdefault(index, np.empty(shape, dtype))
+
+    node = Node(registry.lookup(registry.DOMAIN, op_type), {"form": form, **attributes})
+    node.run([np.require(array, requirements="CAWE") for array in inputs], allocate, THIS_THREAD)
+    return [outputs[index] for index in sorted(outputs)]

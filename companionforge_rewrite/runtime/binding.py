@@ -1,0 +1,138 @@
+"""The registry's ops as onnxruntime custom ops."""
+
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime
+
+from companionforge_rewrite import registry
+from companionforge_rewrite.errors import ContractError, RuntimeUnavailableError
+from companionforge_rewrite.kernels import Node
+from companionforge_rewrite.runtime import c_api
+from companionforge_rewrite.runtime.c_api import Pointer, ffi
+from companionforge_rewrite.runtime.host import Host
+
+_lock = threading.Lock()
+_registered: weakref.WeakSet[onnxruntime.SessionOptions] = weakref.WeakSet()
+
+
+def register(options: onnxruntime.SessionOptions, shim_path: str) -> None:
+    with _lock:
+        if options in _registered:  # onnxruntime refuses a domain that is added twice
+            return
+        shim = _open(shim_path)
+        options.register_custom_ops_library(shim_path)
+        host, domain = _domain(shim, registry.OPS)
+        host.check(host.api.AddCustomOpDomain(shim.session_options, domain))
+        _registered.add(options)
+
+
+def _retain(instance: object) -> None:
+    """Make a reference that Python does not own, and that outlasts its modules at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance))
+
+
+@functools.cache
+def _open(shim_path: str) -> Any:
+    return ffi.dlopen(shim_path)
+
+
+@functools.cache
+def _domain(shim: Any, ops: Sequence[registry.Op]) -> tuple[Host, Pointer]:
+    api = shim.api_base.GetApi(c_api.API_VERSION)
+    if not api:
+        raise RuntimeUnavailableError(
+            f"onnxruntime {onnxruntime.__version__} is too old: upgrade it"
+        )
+    host = Host(api)
+    domain = host.get("void *", api.CreateCustomOpDomain, registry.DOMAIN.encode())
+    for op in ops:
+        for dtype in op.forms[0].inputs[0].dtypes:
+            custom_op = _CustomOp(host, shim, op, dtype)
+            _retain(custom_op)  # a session reads it until the session is destroyed
+            host.check(api.CustomOpDomain_Add(domain, custom_op.struct))
+    return host, domain
+
+
+class _CustomOp:
+    """An op for one dtype of its first input. Its other inputs are left for the registry to check.
+
+    Where one form has more outputs than another, the extra ones are optional.
+    """
+
+    def __init__(self, host: Host, shim: Any, op: registry.Op, dtype: ir.DataType) -> None:
+        self._host, self._shim, self._op = host, shim, op
+        outputs = max((form.outputs for form in op.forms), key=len)
+        required = min(len(form.outputs) for form in op.forms)
+        output_types = [dtype if o.dtypes == registry.FLOATS else o.dtypes[0] for o in outputs]
+        output_kinds = [c_api.REQUIRED] * required + [c_api.OPTIONAL] * (len(outputs) - required)
+
+        self.struct = ffi.new("OrtCustomOp *", {"version": c_api.CUSTOM_OP_VERSION})
+        self._callbacks: list[Pointer] = []
+        self._answer("GetName", ffi.new("char[]", op.name.encode()))
+        self._answer("GetStartVersion", op.since_version)
+        self._answer("GetExecutionProviderType", ffi.NULL)  # the CPU
+        self._answer("GetInputMemoryType", 0)  # its default
+        self._answer("GetInputTypeCount", 2)
+        self._answer_by_index("GetInputType", [dtype, c_api.ANY_TYPE])
+        self._answer_by_index("GetInputCharacteristic", [c_api.REQUIRED, c_api.VARIADIC])
+        self._answer("GetVariadicInputMinArity", 0)
+        self._answer("GetVariadicInputHomogeneity", False)
+        self._answer("GetOutputTypeCount", len(outputs))
+        self._answer_by_index("GetOutputType", output_types)
+        self._answer_by_index("GetOutputCharacteristic", output_kinds)
+        self._set("CreateKernelV2", self._create, onerror=host.fail)
+        self._set("KernelComputeV2", _compute, onerror=host.fail)
+        self.struct.KernelDestroy = shim.destroy_kernel
+
+    def _set(self, field: str, function: Callable[..., Any], **options: Any) -> None:
+        callback = ffi.callback(ffi.typeof(getattr(self.struct, field)), function, **options)
+        self._callbacks.append(callback)
+        setattr(self.struct, field, callback)
+
+    def _answer(self, field: str, value: Any) -> None:
+        self._set(field, lambda *_: value, error=value)  # even if Ctrl-C interrupts it
+
+    def _answer_by_index(self, field: str, values: Sequence[int]) -> None:
+        self._set(field, lambda _, index: values[index])
+
+    def _create(self, op: Pointer, api: Pointer, info: Pointer, kernel: Pointer) -> Pointer:
+        # A handle's address is that of the handle object, which `destroy_kernel` releases.
+        kernel[0] = handle = ffi.new_handle(_Kernel(self._host, self._op, info))
+        _retain(handle)
+        return ffi.NULL
+
+
+class _Kernel:
+    """One node of one session."""
+
+    def __init__(self, host: Host, op: registry.Op, info: Pointer) -> None:
+        names = {"form", *(attribute.name for form in op.forms for attribute in form.attributes)}
+        given = {name: value for name in names if (value := host.attribute(info, name)) is not None}
+        self._host = host
+        self._constants = host.constant_inputs(info)
+        constants = [array for array in self._constants if array is not None]
+        self._node = Node(op, given, host.node_name(info), constants)
+        outputs = host.get("size_t", host.api.KernelInfo_GetOutputCount, info)
+        if outputs != len(self._node.form.outputs):
+            raise ContractError(
+                f"{self._node.label}: it has {outputs} outputs, not {len(self._node.form.outputs)}"
+            )
+
+    def compute(self, context: Pointer) -> None:
+        host = self._host
+        inputs = [
+            host.input(context, index) if constant is None else constant
+            for index, constant in enumerate(self._constants)
+        ]
+        self._node.run(inputs, functools.partial(host.output, context), host.threads(context))
+
+
+def _compute(kernel: Pointer, context: Pointer) -> Pointer:
+    ffi.from_handle(kernel).compute(context)
+    return ffi.NULL

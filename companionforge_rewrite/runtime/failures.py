@@ -1,0 +1,30 @@
+"""Carrying a kernel's exception across onnxruntime, which passes on only a message."""
+
+import collections
+import contextlib
+import traceback
+
+# Bounded, because a session of the user's own never claims its failures. Not per thread, because
+# a node may run on another thread than the caller's.
+_unclaimed: collections.deque[tuple[str, BaseException]] = collections.deque(maxlen=256)
+
+
+def record(error: BaseException) -> str:
+    """Keep `error`, and return the message for onnxruntime."""
+    # The frames' arrays view memory that onnxruntime is about to free.
+    traceback.clear_frames(error.__traceback__)
+    error.__context__ = None
+    message = traceback.format_exception_only(error)[0].strip()
+    _unclaimed.append((message, error))
+    return message
+
+
+def claim(report: Exception) -> BaseException | None:
+    """The exception behind an error from onnxruntime, if it was ours."""
+    text = str(report).strip()
+    for message, error in reversed(_unclaimed.copy()):
+        if text.endswith(message):
+            with contextlib.suppress(ValueError):  # another thread failed alike, and took this one
+                _unclaimed.remove((message, error))
+                return error
+    return None
