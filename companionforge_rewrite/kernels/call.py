@@ -7,11 +7,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from companionforge_rewrite.kernels.halves import FLOAT32, narrow
-from companionforge_rewrite.kernels.jit import Array
+from companionforge_rewrite.kernels.jit import Array, DType
 from companionforge_rewrite.kernels.parallel import Threads
 from companionforge_rewrite.registry.spec import Attributes
 
-Allocate = Callable[[int, Sequence[int], np.dtype[Any]], Array]
+Allocate = Callable[[int, tuple[int, ...], DType], Array]
 Prepared = TypeVar("Prepared")
 
 
@@ -21,16 +21,17 @@ class Call:
 
     attributes: Attributes
     threads: Threads
+    _inputs: Sequence[Array]
+    _prepared: dict[int, dict[object, Any]]  # by the index of each constant input
     _allocate: Allocate
-    _output_dtypes: Sequence[np.dtype[Any]]
-    _prepared: dict[int, dict[object, Any]]  # by the id of each constant input
+    _output_dtypes: Sequence[DType]
     _to_narrow: list[tuple[Array, Array]] = field(default_factory=list)
 
-    def output(self, index: int, shape: Sequence[int]) -> Array:
+    def output(self, index: int, shape: tuple[int, ...]) -> Array:
         """Allocate an output, for the kernel to fill. Its shape may depend on the data."""
         return self._allocate(index, shape, self._output_dtypes[index])
 
-    def float32_output(self, index: int, shape: Sequence[int]) -> Array:
+    def float32_output(self, index: int, shape: tuple[int, ...]) -> Array:
         """As `output`, but float32 until the kernel returns, when it is rounded if need be."""
         output = self.output(index, shape)
         if output.dtype == FLOAT32:
@@ -39,11 +40,11 @@ class Call:
         self._to_narrow.append((wide, output))
         return wide
 
-    def prepare(self, function: Callable[[Array, Threads], Prepared], array: Array) -> Prepared:
-        """`function(array, threads)`, kept for later runs if `array` is a constant input."""
-        kept = self._prepared.get(id(array), {})
+    def prepare(self, function: Callable[[Array, Threads], Prepared], index: int) -> Prepared:
+        """`function(inputs[index], threads)`, kept for later runs if that input is constant."""
+        kept = self._prepared.get(index, {})
         if function not in kept:
-            kept[function] = function(array, self.threads)
+            kept[function] = function(self._inputs[index], self.threads)
         return cast(Prepared, kept[function])
 
     def finish(self) -> None:

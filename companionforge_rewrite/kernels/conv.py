@@ -18,12 +18,13 @@ from companionforge_rewrite.kernels.keys import box_keys, first_outside, grid_ke
 from companionforge_rewrite.kernels.pages import MAX_ROWS, MISSING
 
 _Triple = tuple[int, ...]
+_WEIGHT_INPUT = 1
 
 
 def indexed(call: Call, features: Array, weight: Array, bias: Array, neighbours: Array) -> None:
     zero_row = call.attributes["zero_row"]
     length = len(features) + (zero_row != "none")
-    layer = _layer(call, features, weight, bias, len(neighbours))
+    layer = _layer(call, features, bias, len(neighbours))
     row = convolve_indexed(call.threads, layer, neighbours, int(zero_row == "first"), length)
     if row != NO_FAULT:
         least, greatest = neighbours[row].min(), neighbours[row].max()
@@ -47,7 +48,7 @@ def keyed(
     keys, size = grid_keys(cells, grid)
     if size is not None and call.attributes["outside"] == "wrap":
         keys = wrapped_keys(keys, queries, steps, size)
-    layer = _layer(call, features, weight, bias, len(queries))
+    layer = _layer(call, features, bias, len(queries))
     unsigned = keys.view(np.uint64), queries.view(np.uint64), steps.view(np.uint64)
     if (row := convolve_keyed(call.threads, layer, *unsigned)) != NO_FAULT:
         raise _repeated("key", keys, row)
@@ -64,7 +65,7 @@ def coordinate(call: Call, features: Array, weight: Array, bias: Array, coords: 
     offsets, columns = _tap_offsets(
         weight.shape[1:4], attributes["dilation"], attributes["padding"], attributes["batch_column"]
     )
-    layer = _layer(call, features, weight, bias, len(coords))
+    layer = _layer(call, features, bias, len(coords))
     keys, steps = np.empty(len(coords), np.uint64), np.empty(len(offsets), np.uint64)
     if not box_keys(coords, offsets, columns, keys, steps):
         convolve_indexed(call.threads, layer, _scattered_table(coords, offsets), 0, len(coords))
@@ -72,13 +73,13 @@ def coordinate(call: Call, features: Array, weight: Array, bias: Array, coords: 
         raise _repeated("voxel", coords, row)
 
 
-def _layer(call: Call, features: Array, weight: Array, bias: Array, rows: int) -> tuple[Array, ...]:
+def _layer(call: Call, features: Array, bias: Array, rows: int) -> tuple[Array, ...]:
     """The fields of a `Layer`. Numba takes a plain tuple from Python faster."""
     if len(features) > MAX_ROWS:
         raise InputError(f"there are {len(features)} rows, and the kernel takes {MAX_ROWS}")
     return (
         widen(features, call.threads),
-        call.prepare(pack_weights, weight),
+        call.prepare(pack_weights, _WEIGHT_INPUT),
         widen(bias, call.threads),
         call.float32_output(0, (rows, len(bias))),
     )

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import numpy.typing as npt
 from numba.core import caching, event
 
 Array = npt.NDArray[Any]
+DType = np.dtype[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 NO_FAULT = -1

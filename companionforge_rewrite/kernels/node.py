@@ -12,7 +12,7 @@ from companionforge_rewrite import registry
 from companionforge_rewrite.errors import ContractError, InputError
 from companionforge_rewrite.kernels import attention, conv
 from companionforge_rewrite.kernels.call import Allocate, Call
-from companionforge_rewrite.kernels.jit import Array
+from companionforge_rewrite.kernels.jit import Array, DType
 from companionforge_rewrite.kernels.parallel import THIS_THREAD, Threads
 from companionforge_rewrite.registry.spec import Attributes
 
@@ -31,7 +31,7 @@ _data_type = functools.cache(ir.DataType.from_numpy)
 class Node:
     """A node that is ready to run, from any number of threads at once.
 
-    `constants` are the arrays among its inputs that never change, and so are prepared only once.
+    `constants` are the indices of the inputs that never change, and so are prepared only once.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Node:
         op: registry.Op,
         attributes: Attributes,
         name: str = "",
-        constants: Iterable[Array] = (),
+        constants: Iterable[int] = (),
     ) -> None:
         self.label = f"{op.name} node {name!r}" if name else op.name
         try:
@@ -48,20 +48,20 @@ class Node:
         except ContractError as error:
             raise self._named(error) from None
         self._kernel = KERNELS[op.name, self.form.name]
-        self._constants = list(constants)  # held, so that their ids stay theirs
-        self._prepared: dict[int, dict[object, Any]] = {id(a): {} for a in self._constants}
-        self._last_checked: tuple[object, list[np.dtype[Any]]] = (None, [])
+        self._prepared: dict[int, dict[object, Any]] = {index: {} for index in constants}
+        self._last_checked: tuple[object, list[DType]] = (None, [])
 
     def run(self, inputs: Sequence[Array], allocate: Allocate, threads: Threads) -> None:
         """Check contiguous inputs, and fill the outputs that `allocate` gives."""
         try:
-            call = Call(self._attributes, threads, allocate, self._check(inputs), self._prepared)
+            dtypes = self._check(inputs)
+            call = Call(self._attributes, threads, inputs, self._prepared, allocate, dtypes)
             self._kernel(call, *inputs)
             call.finish()
         except (ContractError, InputError) as error:
             raise self._named(error) from None
 
-    def _check(self, inputs: Sequence[Array]) -> list[np.dtype[Any]]:
+    def _check(self, inputs: Sequence[Array]) -> list[DType]:
         """Return the outputs' dtypes. Inference takes longer than a small kernel, so keep it."""
         signature = [(array.dtype, array.shape) for array in inputs]
         checked, dtypes = self._last_checked
@@ -80,9 +80,11 @@ def run(op_type: str, form: str, *inputs: npt.ArrayLike, **attributes: Any) -> l
     """Run an op on numpy arrays, on this thread, and return its outputs."""
     outputs: dict[int, Array] = {}
 
-    def allocate(index: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    def allocate(index: int, shape: tuple[int, ...], dtype: DType) -> Array:
         return outputs.setdefault(index, np.empty(shape, dtype))
 
     node = Node(registry.lookup(registry.DOMAIN, op_type), {"form": form, **attributes})
-    node.run([np.require(array, requirements="CAWE") for array in inputs], allocate, THIS_THREAD)
+    # Numba would compile again for any other kind of array.
+    arrays = [np.require(array, requirements=["C", "ALIGNED", "WRITEABLE"]) for array in inputs]
+    node.run(arrays, allocate, THIS_THREAD)
     return [outputs[index] for index in sorted(outputs)]

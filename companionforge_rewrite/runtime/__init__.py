@@ -22,8 +22,7 @@ __all__ = ["create_session", "register_kernels"]
 
 def register_kernels(session_options: onnxruntime.SessionOptions) -> None:
     """Let the sessions that are made with `session_options` run `com.companionforge` ops."""
-    shim = importlib.util.find_spec(f"{__name__}._shim")
-    if shim is None or shim.origin is None:
+    if importlib.util.find_spec(f"{__name__}._shim") is None:
         raise RuntimeUnavailableError(
             "running fused models needs a small C extension, which was not built when "
             "companionforge-rewrite was installed: install a C compiler and Python's headers, "
@@ -31,7 +30,7 @@ def register_kernels(session_options: onnxruntime.SessionOptions) -> None:
         )
     from companionforge_rewrite.runtime import binding
 
-    binding.register(session_options, shim.origin)
+    binding.register(session_options)
 
 
 def create_session(

@@ -11,24 +11,24 @@ import onnx_ir as ir
 import onnxruntime
 
 from companionforge_rewrite import registry
-from companionforge_rewrite.errors import ContractError, RuntimeUnavailableError
-from companionforge_rewrite.kernels import Node
-from companionforge_rewrite.runtime import c_api
+from companionforge_rewrite.errors import RuntimeUnavailableError
+from companionforge_rewrite.runtime import _shim, c_api
+from companionforge_rewrite.runtime.bound_node import BoundNode
 from companionforge_rewrite.runtime.c_api import Pointer, ffi
 from companionforge_rewrite.runtime.host import Host
 
+_symbols = ffi.dlopen(_shim.__file__)
 _lock = threading.Lock()
 _registered: weakref.WeakSet[onnxruntime.SessionOptions] = weakref.WeakSet()
 
 
-def register(options: onnxruntime.SessionOptions, shim_path: str) -> None:
+def register(options: onnxruntime.SessionOptions) -> None:
     with _lock:
         if options in _registered:  # onnxruntime refuses a domain that is added twice
             return
-        shim = _open(shim_path)
-        options.register_custom_ops_library(shim_path)
-        host, domain = _domain(shim, registry.OPS)
-        host.check(host.api.AddCustomOpDomain(shim.session_options, domain))
+        options.register_custom_ops_library(_shim.__file__)
+        host, domain = _domain(registry.OPS)
+        host.check(host.api.AddCustomOpDomain(_symbols.session_options, domain))
         _registered.add(options)
 
 
@@ -38,13 +38,8 @@ def _retain(instance: object) -> None:
 
 
 @functools.cache
-def _open(shim_path: str) -> Any:
-    return ffi.dlopen(shim_path)
-
-
-@functools.cache
-def _domain(shim: Any, ops: Sequence[registry.Op]) -> tuple[Host, Pointer]:
-    api = shim.api_base.GetApi(c_api.API_VERSION)
+def _domain(ops: Sequence[registry.Op]) -> tuple[Host, Pointer]:
+    api = _symbols.ort_api
     if not api:
         raise RuntimeUnavailableError(
             f"onnxruntime {onnxruntime.__version__} is too old: upgrade it"
@@ -53,7 +48,7 @@ def _domain(shim: Any, ops: Sequence[registry.Op]) -> tuple[Host, Pointer]:
     domain = host.get("void *", api.CreateCustomOpDomain, registry.DOMAIN.encode())
     for op in ops:
         for dtype in op.forms[0].inputs[0].dtypes:
-            custom_op = _CustomOp(host, shim, op, dtype)
+            custom_op = _CustomOp(host, op, dtype)
             _retain(custom_op)  # a session reads it until the session is destroyed
             host.check(api.CustomOpDomain_Add(domain, custom_op.struct))
     return host, domain
@@ -65,8 +60,8 @@ class _CustomOp:
     Where one form has more outputs than another, the extra ones are optional.
     """
 
-    def __init__(self, host: Host, shim: Any, op: registry.Op, dtype: ir.DataType) -> None:
-        self._host, self._shim, self._op = host, shim, op
+    def __init__(self, host: Host, op: registry.Op, dtype: ir.DataType) -> None:
+        self._host, self._op = host, op
         outputs = max((form.outputs for form in op.forms), key=len)
         required = min(len(form.outputs) for form in op.forms)
         output_types = [dtype if o.dtypes == registry.FLOATS else o.dtypes[0] for o in outputs]
@@ -88,7 +83,7 @@ class _CustomOp:
         self._answer_by_index("GetOutputCharacteristic", output_kinds)
         self._set("CreateKernelV2", self._create, onerror=host.fail)
         self._set("KernelComputeV2", _compute, onerror=host.fail)
-        self.struct.KernelDestroy = shim.destroy_kernel
+        self.struct.KernelDestroy = _symbols.destroy_kernel
 
     def _set(self, field: str, function: Callable[..., Any], **options: Any) -> None:
         callback = ffi.callback(ffi.typeof(getattr(self.struct, field)), function, **options)
@@ -103,36 +98,11 @@ class _CustomOp:
 
     def _create(self, op: Pointer, api: Pointer, info: Pointer, kernel: Pointer) -> Pointer:
         # A handle's address is that of the handle object, which `destroy_kernel` releases.
-        kernel[0] = handle = ffi.new_handle(_Kernel(self._host, self._op, info))
+        kernel[0] = handle = ffi.new_handle(BoundNode(self._host, self._op, info))
         _retain(handle)
         return ffi.NULL
 
 
-class _Kernel:
-    """One node of one session."""
-
-    def __init__(self, host: Host, op: registry.Op, info: Pointer) -> None:
-        names = {"form", *(attribute.name for form in op.forms for attribute in form.attributes)}
-        given = {name: value for name in names if (value := host.attribute(info, name)) is not None}
-        self._host = host
-        self._constants = host.constant_inputs(info)
-        constants = [array for array in self._constants if array is not None]
-        self._node = Node(op, given, host.node_name(info), constants)
-        outputs = host.get("size_t", host.api.KernelInfo_GetOutputCount, info)
-        if outputs != len(self._node.form.outputs):
-            raise ContractError(
-                f"{self._node.label}: it has {outputs} outputs, not {len(self._node.form.outputs)}"
-            )
-
-    def compute(self, context: Pointer) -> None:
-        host = self._host
-        inputs = [
-            host.input(context, index) if constant is None else constant
-            for index, constant in enumerate(self._constants)
-        ]
-        self._node.run(inputs, functools.partial(host.output, context), host.threads(context))
-
-
-def _compute(kernel: Pointer, context: Pointer) -> Pointer:
+def _compute(kernel: Pointer, context: int) -> Pointer:
     ffi.from_handle(kernel).compute(context)
     return ffi.NULL

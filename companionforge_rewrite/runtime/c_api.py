@@ -7,7 +7,6 @@ import cffi
 
 Pointer = Any
 
-API_VERSION = 24
 CUSTOM_OP_VERSION = 17
 RUNTIME_EXCEPTION = 6
 REQUIRED, OPTIONAL, VARIADIC = range(3)
@@ -20,20 +19,16 @@ _FUNCTIONS = {
     26: "Status CreateCustomOpDomain(char *, void **)",
     27: "Status CustomOpDomain_Add(void *, OrtCustomOp *)",
     28: "Status AddCustomOpDomain(void *, void *)",
-    51: "Status GetTensorMutableData(void *, void **)",
     85: "Status KernelInfoGetAttribute_float(void *, char *, float *)",
     86: "Status KernelInfoGetAttribute_int64(void *, char *, int64_t *)",
     87: "Status KernelInfoGetAttribute_string(void *, char *, char *, size_t *)",
-    90: "Status KernelContext_GetInput(void *, size_t, void **)",
-    91: "Status KernelContext_GetOutput(void *, size_t, int64_t *, size_t, void **)",
     93: "void ReleaseStatus(Status)",
     163: "Status KernelInfoGetAttributeArray_int64(void *, char *, int64_t *, size_t *)",
     230: "Status KernelInfo_GetInputCount(void *, size_t *)",
     231: "Status KernelInfo_GetOutputCount(void *, size_t *)",
     244: "Status KernelInfo_GetNodeName(void *, char *, size_t *)",
     249: "Status KernelInfoGetConstantInput_tensor(void *, size_t, int *, void **)",
-    274: "Status KernelContext_ParallelFor(void *, void *, size_t, size_t, void *)",
-    414: "Status GetTensorElementTypeAndShapeDataReference(void *, int *, int64_t **, size_t *)",
+    274: "Status KernelContext_ParallelFor(Context, void *, size_t, size_t, void *)",
 }
 
 
@@ -46,6 +41,7 @@ def _field(place: int) -> str:
 ffi = cffi.FFI()
 ffi.cdef("""
     typedef void *Status;  // null for success
+    typedef uintptr_t Context;  // an integer, as the shim and the kernels take it
 
     typedef struct {
         uint32_t version;
@@ -66,7 +62,7 @@ ffi.cdef("""
         void *GetVariadicOutputMinArity;
         void *GetVariadicOutputHomogeneity;
         Status (*CreateKernelV2)(void *op, void *api, void *info, void **kernel);
-        Status (*KernelComputeV2)(void *kernel, void *context);
+        Status (*KernelComputeV2)(void *kernel, Context context);
         void *InferOutputShapeFn;
         int (*GetStartVersion)(void *op);
         void *GetEndVersion;
@@ -74,10 +70,8 @@ ffi.cdef("""
 """)
 ffi.cdef(f"typedef struct {{ {' '.join(map(_field, range(max(_FUNCTIONS) + 1)))} }} OrtApi;")
 ffi.cdef("""
-    typedef struct { OrtApi *(*GetApi)(uint32_t version); } OrtApiBase;
-
     // shim.c
     extern void *session_options;
-    extern OrtApiBase *api_base;
+    extern OrtApi *ort_api;
     void destroy_kernel(void *kernel);
 """)

@@ -1,38 +1,21 @@
 """What a custom op can ask of onnxruntime, in Python's terms."""
 
 import contextlib
-import math
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-import numpy as np
-import onnx_ir as ir
 
-from companionforge_rewrite.kernels.jit import Array
-from companionforge_rewrite.kernels.parallel import Threads
 from companionforge_rewrite.runtime import failures
 from companionforge_rewrite.runtime.c_api import RUNTIME_EXCEPTION, Pointer, ffi
 
-_DTYPES = {int(dtype): dtype.numpy() for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED}
-
-
-class _OutParameters(threading.local):
-    """Where the calls that every run makes put their results, to spare it the allocations."""
-
-    def __init__(self) -> None:
-        self.pointer, self.dtype = ffi.new("void **"), ffi.new("int *")
-        self.dims, self.rank = ffi.new("int64_t **"), ffi.new("size_t *")
-
 
 class Host:
-    """An `info` describes a node, and a `context` one run of it. Arrays view the host's memory."""
+    """onnxruntime's API. An `info` is its description of a node."""
 
     def __init__(self, api: Pointer) -> None:
         self.api = api
-        self._out = _OutParameters()
-        self._parallel_for = int(ffi.cast("uintptr_t", api.KernelContext_ParallelFor))
+        self.parallel_for = int(ffi.cast("uintptr_t", api.KernelContext_ParallelFor))
 
     def check(self, status: Pointer) -> None:
         if status:
@@ -68,44 +51,14 @@ class Host:
                 return read()
         return None
 
-    def constant_inputs(self, info: Pointer) -> list[Array | None]:
-        """Each input's value if no run can change it, or else None."""
-        read, constant = self.api.KernelInfoGetConstantInput_tensor, ffi.new("int *")
-        inputs = []
+    def constant_inputs(self, info: Pointer) -> list[bool]:
+        """For each input, whether no run can change it."""
+        read, answer = self.api.KernelInfoGetConstantInput_tensor, ffi.new("int *")
+        answers = []
         for index in range(self.get("size_t", self.api.KernelInfo_GetInputCount, info)):
-            value = self.get("void *", read, info, index, constant)
-            inputs.append(self._view(value) if constant[0] else None)
-        return inputs
-
-    def input(self, context: Pointer, index: int) -> Array:
-        pointer = self._out.pointer
-        self.check(self.api.KernelContext_GetInput(context, index, pointer))
-        return self._view(pointer[0])
-
-    def output(
-        self, context: Pointer, index: int, shape: Sequence[int], dtype: np.dtype[Any]
-    ) -> Array:
-        pointer = self._out.pointer
-        self.check(self.api.KernelContext_GetOutput(context, index, shape, len(shape), pointer))
-        if not pointer[0]:  # the node leaves this output unnamed
-            return np.empty(shape, dtype)
-        return self._array(pointer[0], shape, dtype)
-
-    def threads(self, context: Pointer) -> Threads:
-        return self._parallel_for, int(ffi.cast("uintptr_t", context))
-
-    def _view(self, value: Pointer) -> Array:
-        out = self._out
-        dtype, dims, rank = out.dtype, out.dims, out.rank
-        self.check(self.api.GetTensorElementTypeAndShapeDataReference(value, dtype, dims, rank))
-        shape = ffi.unpack(dims[0], rank[0]) if rank[0] else ()
-        return self._array(value, shape, _DTYPES[dtype[0]])
-
-    def _array(self, value: Pointer, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-        pointer = self._out.pointer
-        self.check(self.api.GetTensorMutableData(value, pointer))
-        memory = ffi.buffer(pointer[0], math.prod(shape) * dtype.itemsize)
-        return np.frombuffer(memory, dtype).reshape(shape)
+            self.get("void *", read, info, index, answer)
+            answers.append(bool(answer[0]))
+        return answers
 
     def _list(self, ctype: str, function: Callable[..., Pointer], *arguments: Any) -> Pointer:
         """Call a function once for the length of its result, and again for the items."""
