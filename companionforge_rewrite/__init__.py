@@ -1,5 +1,47 @@
 """Fuse sparse 3D layers in ONNX graphs, and run them in onnxruntime."""
 
-from companionforge_rewrite import helpers, ops
+from onnxscript.rewriter._basics import MatchFailureError
 
-__all__ = ["helpers", "ops"]
+from companionforge_rewrite import helpers, ops
+from companionforge_rewrite.api import FusionPass, apply_fusion_rules, optimize, optimize_file
+from companionforge_rewrite.engine.rule import Stage, StagedRule, any_node, rule
+from companionforge_rewrite.errors import (
+    CompanionforgeError,
+    ContractError,
+    InputError,
+    ModelError,
+    RuleError,
+    RuntimeUnavailableError,
+)
+from companionforge_rewrite.packs import RulePack, builtin_rules
+from companionforge_rewrite.report import Layer, Miss, Report
+from companionforge_rewrite.runtime import create_session, register_kernels
+from companionforge_rewrite.shapes import check_shape
+
+__all__ = [
+    "CompanionforgeError",
+    "ContractError",
+    "FusionPass",
+    "InputError",
+    "Layer",
+    "MatchFailureError",
+    "Miss",
+    "ModelError",
+    "Report",
+    "RuleError",
+    "RulePack",
+    "RuntimeUnavailableError",
+    "Stage",
+    "StagedRule",
+    "any_node",
+    "apply_fusion_rules",
+    "builtin_rules",
+    "check_shape",
+    "create_session",
+    "helpers",
+    "ops",
+    "optimize",
+    "optimize_file",
+    "register_kernels",
+    "rule",
+]

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite import registry
 from companionforge_rewrite.errors import ContractError
+from companionforge_rewrite.graphs import ancestors
 
 __all__ = ["nodes_of", "sparse_conv3d", "sparse_window_attention"]
 
@@ -100,18 +101,7 @@ def sparse_window_attention(
 
 def nodes_of(*outputs: ir.Value) -> list[ir.Node]:
     """The nodes behind `outputs` that are in no graph yet, in an order fit for `graph.extend`."""
-    ordered: dict[ir.Node, None] = {}
-    stack = [(value.producer(), False) for value in reversed(outputs)]
-    while stack:
-        node, inputs_done = stack.pop()
-        if node is None or node.graph is not None or node in ordered:
-            continue
-        if inputs_done:
-            ordered[node] = None
-        else:
-            stack.append((node, True))
-            stack.extend((v.producer(), False) for v in reversed(node.inputs) if v is not None)
-    return list(ordered)
+    return ancestors(outputs, lambda value: value.graph is None)
 
 
 def _value(tensor: Tensor) -> ir.Value:

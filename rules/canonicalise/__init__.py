@@ -1,0 +1,5 @@
+"""One spelling per primitive, so that the analyses need to understand only that one."""
+
+from . import attention, division, primitives
+
+RULES = [*primitives.RULES, *division.RULES, *attention.RULES]

@@ -1,0 +1,5 @@
+import sys
+
+from companionforge_rewrite.cli import main
+
+sys.exit(main())

@@ -1,0 +1,111 @@
+"""Adding nodes to the working copy, with their facts. Constants stay unread until they are saved."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+from onnxscript.rewriter._basics import MatchFailureError
+
+from companionforge_rewrite import ops
+from companionforge_rewrite.analysis.facts import Facts
+from companionforge_rewrite.analysis.operators.site import INTERNAL_DOMAIN, Tensor
+from companionforge_rewrite.analysis.terms import Expr, Index, Term
+
+
+class Builder(abc.ABC):
+    """Makes standard nodes, each only once. The engine inserts those that a rule's result needs."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self._made: dict[Any, ir.Value] = {}
+
+    def shape(self, value: ir.Value) -> Index:
+        shape = self.facts.shape(value)
+        if shape is None:
+            raise MatchFailureError("the rank of an operand is unknown", value)
+        return shape
+
+    def adopt(self, value: ir.Value) -> ir.Value:
+        """Learn the facts of a value that was made elsewhere, such as by `ops`."""
+        for node in ops.nodes_of(value):
+            self.facts.add_node(node)
+        return value
+
+    def node(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        key = (op_type, inputs, *attributes.items())
+        if key not in self._made:
+            node = ir.node(op_type, inputs, attributes)
+            self.facts.add_node(node)
+            self._made[key] = node.outputs[0]
+        return self._made[key]
+
+    def idiom(
+        self, name: str, inputs: Iterable[ir.Value], shape: Index, meaning: object
+    ) -> ir.Value:
+        """An internal node that names an idiom. It has the dtype of its first input."""
+        node = ir.node(name, list(map(self.facts.current, inputs)), domain=INTERNAL_DOMAIN)
+        output = node.outputs[0]
+        output.meta["meaning"] = meaning
+        self.facts.declare(output, Tensor(node.inputs[0].dtype, shape))  # type: ignore[union-attr]
+        return output
+
+    def constant(self, tensor: ir.TensorProtocol) -> ir.Value:
+        node = ir.node("Constant", [], {"value": tensor})
+        self.facts.add_node(node)
+        return node.outputs[0]
+
+    def lazy_constant(
+        self, compute: Callable[[], npt.NDArray[Any]], dtype: ir.DataType, shape: Sequence[Any]
+    ) -> ir.Value:
+        def tensor() -> ir.TensorProtocol:
+            return ir.Tensor(np.ascontiguousarray(compute(), dtype.numpy()).reshape(shape), dtype)
+
+        if dtype.is_floating_point():
+            return self.constant(ir.LazyTensor(tensor, dtype, ir.Shape(shape)))
+        return self.constant(tensor())
+
+    def integers(self, numbers: Sequence[int]) -> ir.Value:
+        key = tuple(numbers)
+        if key not in self._made:
+            self._made[key] = self.constant(ir.tensor(np.array(numbers, np.int64)))
+        return self._made[key]
+
+    @abc.abstractmethod
+    def vector(self, items: Sequence[Expr]) -> ir.Value:
+        """A 1-D int64 tensor, such as a shape."""
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return value if value.dtype == dtype else self.node("Cast", value, to=int(dtype))
+
+    def concat(self, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+        if len(parts) == 1:
+            return parts[0]
+        tensors = [part.const_value for part in parts if part.const_value is not None]
+        if len(tensors) < len(parts):
+            return self.node("Concat", *parts, axis=axis)
+        shape = list(tensors[0].shape.numpy())
+        shape[axis] = sum(tensor.shape.numpy()[axis] for tensor in tensors)
+        return self.lazy_constant(
+            lambda: np.concatenate([t.numpy() for t in tensors], axis), tensors[0].dtype, shape
+        )
+
+    def reshape(self, value: ir.Value, shape: Sequence[Expr]) -> ir.Value:
+        shape = tuple(shape)
+        while self.shape(value) != shape:
+            made = value.producer()
+            if made is None or made.graph is not None or made.op_type != "Reshape":
+                break
+            value = made.inputs[0]  # type: ignore[assignment]
+        else:
+            return value
+        if (tensor := value.const_value) is not None:
+            return self.lazy_constant(tensor.numpy, tensor.dtype, shape)
+        varying = [size for size in shape if isinstance(size, Term)]
+        # A -1 needs no Shape node, and stays right if the model's axis names are loose.
+        target = [-1 if isinstance(size, Term) else size for size in shape]
+        return self.node("Reshape", value, self.vector(shape if varying[1:] else target))

@@ -1,0 +1,60 @@
+"""Reading constant tensors as formulas, and folding operators that have no description."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from companionforge_rewrite.analysis.operators.inferred import standalone
+from companionforge_rewrite.analysis.terms import Expr, Index, total
+from companionforge_rewrite.analysis.transform import number
+
+# Folding stops at this many elements, so that a small file cannot ask for a large tensor.
+MAX_FOLDED = 2**16
+
+
+def constant_value(tensor: ir.TensorProtocol) -> ir.Value:
+    """A value that is in no graph."""
+    return ir.Value(type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+
+
+def closed_form(value: ir.Value) -> Callable[[Index], Expr] | None:
+    """A formula for a constant that is filled with one number or counts evenly, like a Range."""
+    tensor = value.const_value
+    if tensor is None or tensor.size == 0 or tensor.dtype == ir.DataType.STRING:
+        return None
+    array = tensor.numpy()
+    if array.dtype.kind == "c":
+        return None
+    first = array.flat[0]
+    if first == array.flat[-1] == array.flat[array.size // 2] and (array == first).all():
+        return lambda _: number(first)
+    if array.dtype.kind not in "iu" or int(array.max()) - int(array.min()) >= 2**62:
+        return None
+    steps = []
+    for axis, size in enumerate(array.shape):
+        differences = np.diff(array.astype(np.int64, copy=False), axis=axis)
+        steps.append(int(differences.flat[0]) if size > 1 else 0)
+        if (differences != steps[-1]).any():
+            return None
+    return lambda index: int(first) + total(i * step for i, step in zip(index, steps, strict=True))
+
+
+def fold(
+    node: ir.Node, inputs: Sequence[npt.NDArray[Any] | None], opsets: Mapping[str, int]
+) -> list[npt.NDArray[Any]] | None:
+    """Run one node on onnx's reference implementation, or return None if that cannot."""
+    from onnx.reference import ReferenceEvaluator  # slow to import, and most models never need it
+
+    proto = standalone(node)
+    feeds = {name: array for name, array in zip(proto.input, inputs, strict=True) if name}
+    try:
+        with np.errstate(all="ignore"):
+            outputs = ReferenceEvaluator(proto, opsets=dict(opsets)).run(None, feeds)
+    except Exception:  # it raises all kinds; the node then stays opaque, which is safe
+        return None
+    return list(outputs) if all(isinstance(o, np.ndarray | np.generic) for o in outputs) else None

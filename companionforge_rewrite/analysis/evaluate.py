@@ -1,0 +1,80 @@
+"""Working out terms that read no data, for all values of their variables at once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.algebra import FLOAT_OPS
+from companionforge_rewrite.analysis.terms import Expr
+
+
+def static_shape(axes: Sequence[Expr]) -> tuple[int, ...] | None:
+    """The extents of these variables, if all are numbers."""
+    extents = tuple(axis.extent if isinstance(axis, t.Var) else 1 for axis in axes)
+    return extents if all(isinstance(e, int) for e in extents) else None  # type: ignore[return-value]
+
+
+def can_evaluate(expr: Expr) -> bool:
+    if t.reads_data(expr) or t.find(t.Size, expr) or t.find(t.Sum, expr):
+        return False
+    return all(operation.op in FLOAT_OPS for operation in t.find(t.Apply, expr))
+
+
+def evaluate(expr: Expr, axes: Sequence[Expr]) -> npt.NDArray[Any]:
+    """An array with one axis per variable. `expr` must pass `can_evaluate`."""
+    shape = static_shape(axes)
+    assert shape is not None
+    done: dict[Any, Any] = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
+
+    def of(part: Expr) -> Any:
+        return done[part] if isinstance(part, t.Term) else part
+
+    with np.errstate(all="ignore"):
+        for term in t.find(t.Term, expr):
+            if term not in done:
+                done[term] = np.asarray(_evaluate(term, of))
+    return np.broadcast_to(of(expr), shape)
+
+
+def _evaluate(term: t.Term, of: Any) -> Any:
+    match term:
+        case t.Load(value, index):
+            array = value.const_value.numpy()  # type: ignore[union-attr]
+            # An index is out of range only in the arm of a choice that is not taken.
+            clipped = (np.clip(of(i), 0, n - 1) for i, n in zip(index, array.shape, strict=True))
+            found = array[tuple(clipped)]
+            return found.astype(np.int64) if array.dtype.kind in "biu" else found
+        case t.Poly(summands):
+            return sum(
+                functools.reduce(np.multiply, map(of, factors), np.int64(as_int64(count)))
+                for factors, count in summands
+            )
+        case t.Quotient(dividend, divisor):
+            return of(dividend) // of(divisor)
+        case t.Remainder(dividend, divisor) | t.Position(dividend, divisor):
+            return of(dividend) % of(divisor)
+        case t.Maximum(first, second):
+            return np.maximum(of(first), of(second))
+        case t.Wrap(operand, dtype):
+            return of(operand).astype(dtype.numpy()).astype(np.int64)
+        case t.Select(condition, then, otherwise):
+            return np.where(of(condition), of(then), of(otherwise))
+        case t.AtLeastZero(operand):
+            return of(operand) >= 0
+        case t.IsZero(operand) | t.Not(operand):
+            return of(operand) == 0
+        case t.All(conditions):
+            return functools.reduce(np.logical_and, map(of, conditions))
+        case t.Apply(op, dtype, operands):
+            return np.asarray(FLOAT_OPS[op](*map(of, operands))).astype(dtype.numpy())
+    raise AssertionError(f"{term} is not constant")
+
+
+def as_int64(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63

@@ -1,0 +1,286 @@
+"""What is known of each value of a graph, and the means to read elements as formulas."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from companionforge_rewrite.analysis import constants
+from companionforge_rewrite.analysis.algebra import variable
+from companionforge_rewrite.analysis.evaluate import can_evaluate, evaluate
+from companionforge_rewrite.analysis.operators import inferred
+from companionforge_rewrite.analysis.operators.site import DESCRIPTIONS, Site, Tensor, UnknownError
+from companionforge_rewrite.analysis.sizes import Sizes
+from companionforge_rewrite.analysis.terms import Expr, Index, Load, Sum, Term, find, product
+from companionforge_rewrite.analysis.transform import load, transform
+
+T = TypeVar("T")
+
+MAX_ITEMS = 32
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+class Source(enum.IntEnum):
+    """The least that a value's contents can be worked out from."""
+
+    CONSTANTS = 0
+    SIZES = 1
+    INDICES = 2  # integers and booleans of any origin, and floats made from those alone
+    FEATURES = 3
+
+
+class Facts:
+    """The analysis of one working copy. Rules reach it by `Facts.of(value)`."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.opsets = dict(graph.opset_imports)
+        self.sizes = Sizes(graph, on_change=self.forget)
+        self._tensors: dict[ir.Value, Tensor] = {}
+        self._sources: dict[ir.Value, Source] = {}
+        self._order: dict[ir.Value, int] = {}
+        self._owners: dict[Expr, tuple[ir.Value, int]] = {}
+        self._replacements: dict[ir.Value, ir.Value] = {}
+        self._memory: dict[Hashable, Any] = {}
+
+    @staticmethod
+    def of(value: ir.Value) -> Facts:
+        return value.meta["facts"]  # type: ignore[no-any-return]
+
+    # Learning
+
+    def add_input(self, value: ir.Value) -> None:
+        """Learn of a graph input or an initializer."""
+        if (tensor := value.const_value) is not None:
+            self.declare(value, Tensor(tensor.dtype, tensor.shape.numpy()), Source.CONSTANTS)
+            if tensor.dtype.is_integer() and 1 < tensor.size <= constants.MAX_FOLDED:
+                array = tensor.numpy()
+                value.meta["bounds"] = int(array.min()), int(array.max())
+        else:
+            self.declare(value, inferred.declared(self.sizes, value))
+
+    def add_node(self, node: ir.Node) -> None:
+        """Learn of a node whose inputs are known."""
+        if node.outputs and node.outputs[0] in self._tensors:
+            return
+        if node.op_type == "Constant" and (tensor := _constant_of(node)) is not None:
+            node.outputs[0].const_value = tensor
+            self.add_input(node.outputs[0])
+            return
+        site, source = Site(node, self), self._source_of(node)
+        for value, found in zip(node.outputs, self._describe(site), strict=True):
+            self.declare(value, found, source)
+        if source <= Source.SIZES and not all(map(self._has_known_size, node.outputs)):
+            self._fold(node)  # such as the NonZero of a constant
+
+    def declare(self, value: ir.Value, tensor: Tensor, source: Source = Source.FEATURES) -> None:
+        self._tensors[value], value.meta["facts"] = tensor, self
+        self._order.setdefault(value, len(self._order))
+        if tensor.dtype is not None:
+            value.type = ir.TensorType(tensor.dtype)
+            if not tensor.dtype.is_floating_point():
+                source = min(source, Source.INDICES)
+        self._sources[value] = source
+        for axis, size in enumerate(tensor.shape or ()):
+            self._owners.setdefault(size, (value, axis))
+        self.publish(value)
+
+    def table(self, array: npt.NDArray[Any], *index: Expr) -> Expr:
+        """An element of an array that a rule has worked out."""
+        value = constants.constant_value(ir.tensor(array))
+        self.add_input(value)
+        return self.settle(load(value, index))
+
+    def publish(self, value: ir.Value) -> None:
+        """Write the shape onto the value, where `check_shape` and the registry read it."""
+        shape = self.shape(value)
+        dims = (size if isinstance(size, int) else repr(size) for size in shape or ())
+        value.shape = None if shape is None else ir.Shape(dims)
+
+    def publish_all(self) -> None:
+        for value in self._tensors:
+            self.publish(value)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        self._replacements[old] = new
+
+    def forget(self) -> None:
+        """Drop what was derived, as the graph or the names of its sizes have changed."""
+        self._memory.clear()
+
+    def _describe(self, site: Site) -> list[Tensor]:
+        if description := DESCRIPTIONS.get((site.node.domain, site.node.op_type)):
+            try:
+                found = description(site)
+                return [found] if isinstance(found, Tensor) else list(found)
+            except (UnknownError, IndexError, ValueError, ZeroDivisionError):
+                pass  # or malformed, which a branch that never runs may be
+        return inferred.infer(site, self.opsets)
+
+    def _source_of(self, node: ir.Node) -> Source:
+        if (
+            node.domain
+            or node.op_type.startswith(_RANDOM)
+            or node.op_type in ("If", "Loop", "Scan")
+        ):
+            if (node.domain, node.op_type) not in DESCRIPTIONS:
+                return Source.FEATURES
+        inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        source = max((self._sources[v] for v in inputs if v), default=Source.FEATURES)
+        return min(source, Source.SIZES) if node.op_type in ("Shape", "Size") else source
+
+    def _has_known_size(self, value: ir.Value) -> bool:
+        return isinstance(product(self.shape(value) or ()), int)
+
+    def _fold(self, node: ir.Node) -> bool:
+        """Work out a node on constants, and describe its outputs by the result."""
+        is_bounded = node.op_type in ("NonZero", "Unique", "Compress") or all(
+            self._count(value) <= constants.MAX_FOLDED for value in node.outputs
+        )
+        if not is_bounded:
+            return False
+        inputs = [self.constant(value) if value else None for value in node.inputs]
+        if any(value and array is None for value, array in zip(node.inputs, inputs, strict=True)):
+            return False
+        outputs = constants.fold(node, inputs, self.opsets)
+        for value, array in zip(node.outputs, outputs or (), strict=False):
+            folded = constants.constant_value(ir.tensor(np.asarray(array)))
+            self.add_input(folded)
+            tensor = Tensor(
+                value.dtype or folded.dtype, array.shape, lambda i, v=folded: load(v, i)
+            )  # type: ignore[misc]
+            self.declare(value, tensor, Source.CONSTANTS)
+        return outputs is not None
+
+    # Asking
+
+    def shape(self, value: ir.Value) -> Index | None:
+        shape = self._tensors[value].shape
+        return None if shape is None else tuple(map(self.sizes.resolve, shape))
+
+    def axes(self, value: ir.Value) -> Index | None:
+        """A variable for each axis of a value, or 0 where the axis has length 1."""
+        shape = self.shape(value)
+        return None if shape is None else tuple(variable(f"i{a}", n) for a, n in enumerate(shape))
+
+    def consumers(self, value: ir.Value) -> list[ir.Node]:
+        """The nodes that still need a value's contents, not just its shape."""
+        users = value.consumers()
+        return [n for n in users if n.graph is not None and n.op_type not in ("Shape", "Size")]
+
+    def is_private(self, value: ir.Value) -> bool:
+        """Whether one node alone needs it."""
+        return len(self.consumers(value)) + value.is_graph_output() <= 1
+
+    def source(self, value: ir.Value) -> Source:
+        return self._sources[value]
+
+    def is_static(self, value: ir.Value) -> bool:
+        """Whether constants and sizes determine it."""
+        return self._sources[value] <= Source.SIZES
+
+    def order(self, value: ir.Value) -> int:
+        """A number that is greater than those of the values it was computed from."""
+        return self._order.get(value, len(self._order))
+
+    def owner(self, size: Expr) -> tuple[ir.Value, int] | None:
+        """The earliest value and axis of this size."""
+        return self._owners.get(size)
+
+    def current(self, value: ir.Value) -> ir.Value:
+        """The value that stands for this one, now that rules have replaced some."""
+        while value in self._replacements:
+            value = self._replacements[value]
+        return value
+
+    def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._memory:
+            result = compute()
+            self._memory[key] = result
+            return result
+        return self._memory[key]  # type: ignore[no-any-return]
+
+    def _count(self, value: ir.Value) -> float:
+        shape = self.shape(value)
+        count = None if shape is None else product(shape)
+        return count if isinstance(count, int) else math.inf
+
+    def items(self, value: ir.Value) -> Index | None:
+        """The elements of a short tensor, such as a shape, traced back to their sources."""
+        if self._count(value) > MAX_ITEMS:
+            return None
+        places = itertools.product(*map(range, self.shape(value)))  # type: ignore[arg-type]
+        return tuple(self.trace(load(value, place)) for place in places)
+
+    def constant(
+        self, value: ir.Value, most: int = constants.MAX_FOLDED
+    ) -> npt.NDArray[Any] | None:
+        """The contents of a value of at most `most` elements, if they are the same on every run."""
+        if not self.is_static(value) or value.dtype is None or self._count(value) > most:
+            return None
+        if value.const_value is not None:
+            return value.const_value.numpy()
+        axes = self.axes(value) or ()
+        if (items := self.items(value)) is not None:
+            if any(isinstance(item, Term) for item in items):
+                return None
+            return np.array(items, value.dtype.numpy()).reshape(self.shape(value))  # type: ignore[arg-type]
+        formula = self.settle(load(value, axes))
+        return (
+            evaluate(formula, axes).astype(value.dtype.numpy()) if can_evaluate(formula) else None
+        )
+
+    # Reading
+
+    def definition(self, element: Load) -> Expr | None:
+        """An element in terms of its node's inputs, or None if the node is opaque."""
+        value = element.value
+        if value.const_value is not None:
+            formula = self.remember(value, lambda: constants.closed_form(value))
+            return None if formula is None else formula(element.index)
+        node, describe = value.producer(), self._tensors[value].element
+        try:
+            found = None if describe is None else describe(element.index)
+        except UnknownError:
+            found = None
+        if node is not None and self.is_static(value) and (found is None or find(Sum, found)):
+            folded = self.remember(("folded", node), lambda: self._fold(node))
+            return self.definition(element) if folded else None
+        return None if found is None else self.sizes.resolve(found)
+
+    def expand(self, expr: Expr, through: Callable[[Load], bool], key: Hashable = None) -> Expr:
+        """Replace by their definitions the static elements, and those that `through` accepts.
+
+        Calls that give the same `key` share their work.
+        """
+
+        def step(term: Term) -> Expr | None:
+            if isinstance(term, Load) and (self.is_static(term.value) or through(term)):
+                return self.definition(term)
+            return None
+
+        return transform(expr, {} if key is None else self.remember(("expand", key), dict), step)
+
+    def settle(self, expr: Expr) -> Expr:
+        """Work out the parts that constants and sizes determine."""
+        return self.expand(expr, lambda _: False, "settle")
+
+    def trace(self, expr: Expr, stop: ir.Value | None = None) -> Expr:
+        """Follow index math back as far as it is understood, or to `stop`."""
+
+        def through(element: Load) -> bool:
+            return element.value is not stop and self._sources[element.value] <= Source.INDICES
+
+        return self.expand(expr, through, ("trace", stop))
+
+
+def _constant_of(node: ir.Node) -> ir.TensorProtocol | None:
+    if any(a.is_ref() or a.name == "sparse_value" for a in node.attributes.values()):
+        return None
+    return ir.convenience.get_const_tensor(node.outputs[0])

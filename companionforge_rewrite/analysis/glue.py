@@ -1,0 +1,200 @@
+"""Turning formulas back into nodes: the glue between the user's values and a fused op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import onnx_ir as ir
+from onnxscript.rewriter._basics import MatchFailureError
+
+from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.algebra import flatten, variable
+from companionforge_rewrite.analysis.builder import Builder
+from companionforge_rewrite.analysis.evaluate import as_int64, can_evaluate, evaluate, static_shape
+from companionforge_rewrite.analysis.facts import Facts
+from companionforge_rewrite.analysis.logic import at_least_zero, is_condition, select
+from companionforge_rewrite.analysis.slicing import runs_of, take
+from companionforge_rewrite.analysis.terms import Expr, Index
+
+BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
+
+
+def extents(axes: Sequence[Expr]) -> Index:
+    return tuple(axis.extent if isinstance(axis, t.Var) else 1 for axis in axes)
+
+
+class Glue(Builder):
+    """Builds the tensors that formulas describe. Sizes are read off `near` where they can be."""
+
+    def __init__(self, facts: Facts, *near: ir.Value) -> None:
+        super().__init__(facts)
+        self._near = list(near)
+        self._built: dict[tuple[Expr, Index, ir.DataType], ir.Value] = {}
+
+    def tensor(self, expr: Expr, axes: Sequence[Expr], dtype: ir.DataType) -> ir.Value:
+        """The tensor of `expr` over some variables, where a 0 stands for an axis of length 1."""
+        axes = tuple(axes)
+        self._near += [load.value for load in t.find(t.Load, expr) if load.reads_data]
+        if can_evaluate(expr) and static_shape(axes) is not None:
+            value = self._evaluated(expr, axes, dtype)
+        else:
+            value = self._build(expr, axes, dtype)
+            if {axis for axis in axes if isinstance(axis, t.Var)} - t.variables(expr):
+                value = self.node("Expand", value, self.vector(extents(axes)))
+        self.facts.publish(value)
+        return value
+
+    def stack(self, exprs: Sequence[Expr], axes: Sequence[Expr], dtype: ir.DataType) -> ir.Value:
+        """Formulas side by side along a new last axis."""
+        column = variable("column", len(exprs))
+        if (merged := _merged(exprs, column)) is not None:
+            return self.tensor(merged, (*axes, column), dtype)
+        return self.concat([self.tensor(expr, (*axes, 0), dtype) for expr in exprs], len(axes))
+
+    def vector(self, items: Sequence[Expr]) -> ir.Value:
+        if any(isinstance(item, t.Term) for item in items):
+            return self.stack(items, (), INT64)
+        return self.integers([as_int64(int(item)) for item in items])
+
+    def _evaluated(self, expr: Expr, axes: Index, dtype: ir.DataType) -> ir.Value:
+        if isinstance(expr, t.Load) and expr.value.graph is not None and expr.value.dtype == dtype:
+            shape = self.shape(expr.value)
+            if shape == extents(axes) and flatten(expr.index, shape) == flatten(axes, shape):
+                return expr.value  # the user's own weight is already in this layout
+        return self.lazy_constant(lambda: evaluate(expr, axes), dtype, extents(axes))
+
+    def _build(self, expr: Expr, axes: Index, dtype: ir.DataType) -> ir.Value:
+        """As `tensor`, but with length 1 along the axes that `expr` does not depend on."""
+        key = (expr, axes, dtype)
+        if key not in self._built:
+            used = tuple(axis if axis in t.variables(expr) else 0 for axis in axes)
+            if can_evaluate(expr):
+                self._built[key] = self._evaluated(expr, used, dtype)
+            else:
+                self._built[key] = self.cast(self._nodes_for(expr, axes, dtype), dtype)
+        return self._built[key]
+
+    def _nodes_for(self, expr: Expr, axes: Index, dtype: ir.DataType) -> ir.Value:
+        def of(part: Expr, dtype: ir.DataType = INT64) -> ir.Value:
+            return self._build(part, axes, dtype)
+
+        def fold(op_type: str, parts: Sequence[ir.Value]) -> ir.Value:
+            return functools.reduce(functools.partial(self.node, op_type), parts)
+
+        match expr:
+            case t.Load():
+                return self._read(expr, axes)
+            case t.Size():
+                return self.reshape(self._size(expr), [1] * len(axes))
+            case t.Var(_, extent):
+                count = self.node("Range", *(self._build(e, (), INT64) for e in (0, extent, 1)))
+                return self.reshape(count, [extent if axis == expr else 1 for axis in axes])
+            case t.Poly(summands):
+                factors = ([*m, as_int64(n)] if n != 1 or not m else m for m, n in summands)
+                return fold("Add", [fold("Mul", list(map(of, each))) for each in factors])
+            case t.Wrap(operand, narrow):
+                return self.cast(of(operand), narrow)
+            case t.Position(operand, size):
+                return of(select(at_least_zero(operand), operand, operand + size))
+            case t.Maximum(first, second) if _fit(first, second):
+                return self.node("Max", of(first), of(second))
+            case t.Remainder(dividend, divisor) if _fit(dividend):
+                return self.node("Mod", of(dividend), of(divisor))
+            case t.Quotient(dividend, divisor) if _fit(dividend, dividend - divisor):
+                return self.node("Div", of(dividend - t.Remainder(dividend, divisor)), of(divisor))
+            case t.Select(condition, then, otherwise):
+                arms = INT64 if dtype == BOOL else dtype
+                return self.node("Where", of(condition, BOOL), of(then, arms), of(otherwise, arms))
+            case t.Not(operand):
+                return self.node("Not", of(operand, BOOL))
+            case t.All(conditions):
+                return fold("And", [of(condition, BOOL) for condition in conditions])
+            case t.AtLeastZero(operand) | t.IsZero(operand) if _fit(*(sides := _sides(operand))):
+                test = "Equal" if isinstance(expr, t.IsZero) else "GreaterOrEqual"
+                return self.node(test, *map(of, sides))
+            case t.Apply("Cast", target, (operand,)):
+                return self.cast(of(operand, natural_dtype(operand)), target)
+            case t.Apply(op, result, operands):
+                return self.node(op, *(of(operand, result) for operand in operands))
+        raise MatchFailureError("the indices exist only inside a scatter, not as a tensor")
+
+    def _read(self, element: t.Load, axes: Index) -> ir.Value:
+        value, index = self.facts.current(element.value), element.index
+        if value.const_value is not None and value.graph is None:
+            value = self.constant(value.const_value)
+        shape = self.shape(value)
+        if (runs := runs_of(index, shape)) is not None:
+            return take(self, value, runs, axes)
+        for number, digit in enumerate(index):
+            # Whole slices along one axis, as for rows in another order.
+            others = (*index[:number], *index[number + 1 :])
+            if len(own := t.variables(digit)) == 1 and own.isdisjoint(t.variables(*others)):
+                whole = variable("source", shape[number])
+                runs = runs_of((*index[:number], whole, *index[number + 1 :]), shape)
+                if runs is not None:
+                    source = take(self, value, runs, tuple(whole if a in own else a for a in axes))
+                    rows = digit.operand if isinstance(digit, t.Position) else digit
+                    picks = self.tensor(rows, tuple(own), INT64)
+                    return self.node("Gather", source, picks, axis=axes.index(*own))
+        places = self._build(flatten(index, shape), axes, INT64)
+        return self.node("Gather", self.reshape(value, [t.product(shape)]), places)
+
+    def _size(self, size: t.Size) -> ir.Value:
+        if size in self.facts.sizes.computed_from:
+            return self._build(self.facts.sizes.computed_from[size], (), INT64)
+        for value in self._near:
+            if size in (shape := self.facts.shape(value) or ()):
+                owner = value, shape.index(size)
+                break
+        else:
+            owner = self.facts.owner(size)  # type: ignore[assignment]
+        if owner is None:
+            raise MatchFailureError("no tensor has an axis of a size that the layer needs")
+        sizes = self.node("Shape", self.facts.current(owner[0]))
+        return self.node("Gather", sizes, self.integers([owner[1]]))
+
+
+def natural_dtype(expr: Expr) -> ir.DataType:
+    """The dtype in which the graph already holds `expr`, or else one that can."""
+    match expr:
+        case t.Load(value) if value.dtype is not None:
+            return value.dtype
+        case t.Wrap(_, dtype) | t.Apply(_, dtype):
+            return dtype
+    return BOOL if is_condition(expr) else INT64
+
+
+def index_dtype(*exprs: Expr) -> ir.DataType:
+    """int32 if that saves a Cast, else int64."""
+    narrow = all(natural_dtype(expr) == ir.DataType.INT32 for expr in exprs)
+    return ir.DataType.INT32 if narrow else INT64
+
+
+def _fit(*exprs: Expr) -> bool:
+    least, most = t.dtype_bounds(INT64)
+    return all(least <= t.bounds(expr)[0] and t.bounds(expr)[1] <= most for expr in exprs)
+
+
+def _sides(difference: Expr) -> tuple[Expr, Expr]:
+    """`left - right`, split so that neither side is likely to overflow."""
+    parts = dict(t.monomials(difference))
+    constant = parts.pop((), 0)
+    left = t.polynomial({monomial: count for monomial, count in parts.items() if count > 0})
+    right = left + constant - difference
+    return (left, right - constant) if t.reads_data(left) else (left + constant, right)
+
+
+def _merged(exprs: Sequence[Expr], column: Expr) -> Expr | None:
+    """One formula for all the columns, if they are evenly spaced elements of one tensor."""
+    loads = [expr for expr in exprs if isinstance(expr, t.Load)]
+    if len(loads) < max(len(exprs), 2) or any(load.value is not loads[0].value for load in loads):
+        return None
+    first = loads[0].index
+    steps = [b - a for a, b in zip(first, loads[1].index, strict=True)]
+
+    def at(number: Expr) -> Index:
+        return tuple(digit + step * number for digit, step in zip(first, steps, strict=True))
+
+    is_even = all(load.index == at(number) for number, load in enumerate(loads))
+    return t.Load(loads[0].value, at(column)) if is_even and not t.variables(*steps) else None

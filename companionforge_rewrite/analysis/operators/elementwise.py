@@ -1,0 +1,153 @@
+"""Operators that work on each element alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from companionforge_rewrite.analysis import algebra
+from companionforge_rewrite.analysis.algebra import (
+    FLOAT_OPS,
+    apply,
+    maximum,
+    minimum,
+    quotient,
+    remainder,
+    wrap,
+)
+from companionforge_rewrite.analysis.logic import (
+    all_,
+    any_,
+    at_least_zero,
+    choose,
+    is_zero,
+    never_negative,
+    not_,
+    select,
+)
+from companionforge_rewrite.analysis.operators.site import (
+    INTERNAL_DOMAIN,
+    Site,
+    Tensor,
+    UnknownError,
+    describes,
+)
+from companionforge_rewrite.analysis.terms import Expr, Index
+
+BOOL = ir.DataType.BOOL
+
+
+def _truncating(divide: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    return select(at_least_zero(a), divide(a, b), -divide(-a, b))
+
+
+_ARITHMETIC: dict[str, Callable[..., Expr]] = {
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": algebra.multiply,
+    "Neg": lambda a: -a,
+    "Abs": lambda a: maximum(a, -a),
+    "Sign": lambda a: select(at_least_zero(a - 1), 1, select(at_least_zero(a), 0, -1)),
+    "Relu": lambda a: maximum(a, 0),
+    "Max": lambda *operands: functools.reduce(maximum, operands),
+    "Min": lambda *operands: functools.reduce(minimum, operands),
+}
+_DIVISIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "FloorDiv": quotient,
+    "Mod": remainder,
+    "Div": functools.partial(_truncating, quotient),
+    "fmod": functools.partial(_truncating, remainder),
+}
+_TESTS: dict[str, Callable[..., Expr]] = {
+    "Equal": lambda a, b: is_zero(a - b),
+    "GreaterOrEqual": lambda a, b: at_least_zero(a - b),
+    "Greater": lambda a, b: at_least_zero(a - b - 1),
+    "LessOrEqual": lambda a, b: at_least_zero(b - a),
+    "Less": lambda a, b: at_least_zero(b - a - 1),
+    "And": lambda a, b: all_((a, b)),
+    "Or": lambda a, b: any_((a, b)),
+    "Xor": lambda a, b: not_(is_zero(a - b)),
+    "Not": not_,
+}
+
+
+def is_exact(dtype: ir.DataType) -> bool:
+    return dtype == BOOL or dtype.is_integer()
+
+
+def _map(site: Site, dtype: ir.DataType, formula: Callable[..., Expr | None] | None) -> Tensor:
+    operands = site.operands()
+    floats = not any(is_exact(x.dtype) for x in operands)
+    shape = site.broadcast([x.shape for x in operands], floats=floats)
+    if formula is None:
+        return Tensor(dtype, shape)
+    return Tensor(dtype, shape, lambda index: formula(*(x.broadcast(index) for x in operands)))
+
+
+def _on_floats(site: Site) -> Tensor:
+    op, dtype = site.node.op_type, site[0].dtype
+    return _map(site, dtype, (lambda *args: apply(op, dtype, args)) if op in FLOAT_OPS else None)
+
+
+@describes(*_ARITHMETIC, "Floor")
+def _arithmetic(site: Site) -> Tensor:
+    dtype = site[0].dtype
+    if not dtype.is_integer():
+        return _on_floats(site)
+    return _map(site, dtype, lambda *args: wrap(_ARITHMETIC[site.node.op_type](*args), dtype))
+
+
+@describes("Div", "Mod")
+@describes("FloorDiv", domain=INTERNAL_DOMAIN)
+def _division(site: Site) -> Tensor:
+    if not site[0].dtype.is_integer():
+        return _on_floats(site)
+    divide = _DIVISIONS["fmod" if site.attribute("fmod") else site.node.op_type]
+
+    def formula(dividend: Expr, divisor: Expr) -> Expr | None:
+        divisor = site.facts.settle(divisor)
+        return divide(dividend, divisor) if never_negative(divisor - 1) else None
+
+    return _map(site, site[0].dtype, formula)
+
+
+@describes(*_TESTS)
+def _test(site: Site) -> Tensor:
+    return _map(site, BOOL, _TESTS[site.node.op_type] if is_exact(site[0].dtype) else None)
+
+
+@describes("Where")
+def _where(site: Site) -> Tensor:
+    return _map(site, site[1].dtype, choose if site[1].dtype == BOOL else select)
+
+
+@describes("Cast", "CastLike")
+def _cast(site: Site) -> Tensor:
+    x = site[0]
+    target = site[1].dtype if site.node.op_type == "CastLike" else ir.DataType(site.attribute("to"))
+    if not all(is_exact(dtype) or dtype.is_floating_point() for dtype in (x.dtype, target)):
+        raise UnknownError
+
+    def element(index: Index) -> Expr | None:
+        if x.dtype == target or _widens(x.dtype, target):
+            return x[index]
+        if target == BOOL:
+            return not_(is_zero(x[index])) if is_exact(x.dtype) else None
+        if is_exact(x.dtype) and is_exact(target):
+            return wrap(x[index], target)
+        return apply("Cast", target, (x[index],)) if target.bitwidth >= 16 else None
+
+    return Tensor(target, x.shape, element)
+
+
+def _widens(source: ir.DataType, target: ir.DataType) -> bool:
+    both_floats = source.is_floating_point() and target.is_floating_point()
+    return both_floats and target.bitwidth >= 32 and target.bitwidth > source.bitwidth
+
+
+@describes("Erf", "Exp", "Gelu", "LeakyRelu", "Sigmoid", "Softmax", "Sqrt", "Tanh")
+def _opaque(site: Site) -> Tensor:
+    """Common operators that onnx's own inference would cover too, but more slowly."""
+    return Tensor(site[0].dtype, site[0].shape)

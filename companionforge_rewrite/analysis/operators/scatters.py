@@ -1,0 +1,194 @@
+"""Scatters, read backwards: which update, if any, lands on an element?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from companionforge_rewrite.analysis.algebra import (
+    apply,
+    flatten,
+    kept,
+    position,
+    quotient,
+    remainder,
+    unflatten,
+)
+from companionforge_rewrite.analysis.logic import all_, any_, in_range, is_fixed, is_zero, select
+from companionforge_rewrite.analysis.operators.site import Site, Tensor, UnknownError, describes
+from companionforge_rewrite.analysis.terms import (
+    Expr,
+    Found,
+    Index,
+    Kept,
+    Rank,
+    Row,
+    Sum,
+    Table,
+    Var,
+    find,
+    product,
+    reads_data,
+    total,
+    variables,
+)
+from companionforge_rewrite.analysis.transform import substitute
+
+MAX_LISTED = 32  # constant indices in no arithmetic order are tried one by one
+
+
+@dataclass
+class _Landing:
+    """The update that lands on an element, if `hit` holds. Several do if `summed` is set."""
+
+    hit: Expr
+    source: dict[Expr, Expr]
+    summed: Var | None = None
+
+
+_Solver = Callable[[Index], _Landing]
+
+
+def _solve_regular(digit: Expr) -> Callable[[Expr], _Landing] | None:
+    """Invert a digit of the destination that follows from one axis of the updates alone."""
+    if is_fixed(digit):
+        return lambda at: _Landing(is_zero(at - digit), {})
+    if reads_data(digit) or len(variables(digit)) != 1:
+        return None
+    (axis,) = variables(digit)
+    start = substitute(digit, {axis: 0})
+    step = substitute(digit, {axis: 1}) - start
+    if isinstance(step, int) and step > 0 and digit == start + axis * step:
+
+        def solve(at: Expr) -> _Landing:
+            source = quotient(at - start, step)
+            hit = all_((in_range(source, axis.extent), is_zero(remainder(at - start, step))))
+            return _Landing(hit, {axis: source})
+
+        return solve
+    if not isinstance(axis.extent, int) or axis.extent > MAX_LISTED:
+        return None
+    places = [substitute(digit, {axis: item}) for item in range(axis.extent)]
+    if len(set(places)) < len(places) or not all(isinstance(place, int) for place in places):
+        return None
+    return lambda at: _Landing(
+        any_(is_zero(at - place) for place in places),
+        {axis: total(is_zero(at - place) * item for item, place in enumerate(places))},
+    )
+
+
+def _solve_by_data(
+    site: Site, keys: Index, grid: Index, axes: list[Var], accumulates: bool
+) -> _Solver:
+    """Invert the digits that data decides."""
+    extents = [axis.extent for axis in axes]
+    row = site.variable("row", product(extents))
+    if not isinstance(row, Var):
+        raise UnknownError
+
+    def source(at: Expr) -> dict[Expr, Expr]:
+        return dict(zip(axes, unflatten(at, extents), strict=True))
+
+    keys = tuple(substitute(key, source(row)) for key in keys)
+    flat = flatten([site.facts.trace(key) for key in keys], grid)
+    for selection in (entry.selection for entry in find(Kept, flat)):
+        width = quotient(row.extent, selection.count)
+        if isinstance(width, int) and width > 0:
+            place = kept(selection, quotient(row, width))
+            if flat == place * width + remainder(row, width):
+
+                def solve(at: Index, selection=selection, width=width) -> _Landing:  # type: ignore[no-untyped-def]
+                    place = quotient(flatten(at, grid), width)
+                    mask = substitute(selection.mask, {selection.place: place})
+                    rank = Rank(selection, place) * width + remainder(flatten(at, grid), width)
+                    return _Landing(
+                        all_((in_range(place, selection.place.extent), mask)), source(rank)
+                    )
+
+                return solve
+    if accumulates:
+        return lambda at: _Landing(
+            all_(is_zero(key - digit) for key, digit in zip(keys, at, strict=True)),
+            source(row),
+            row,
+        )
+    table = Table(row, keys, grid)
+    return lambda at: _Landing(Found(table, at), source(Row(table, at)))
+
+
+def _solver(site: Site, axes: Index, destination: Index, accumulates: bool) -> _Solver:
+    traced = [site.facts.trace(digit) for digit in destination]
+    regular: dict[int, Callable[[Expr], _Landing]] = {}
+    solved: set[Var] = set()
+    for axis, digit in enumerate(traced):
+        if solved.isdisjoint(variables(digit)) and (solve := _solve_regular(digit)):
+            regular[axis] = solve
+            solved |= variables(digit)
+    rest = [axis for axis in range(len(traced)) if axis not in regular]
+    free = [axis for axis in axes if isinstance(axis, Var) and axis not in solved]
+    if solved & variables(*(traced[axis] for axis in rest)) or bool(rest) != bool(free):
+        raise UnknownError
+    if rest:
+        keys = tuple(substitute(destination[axis], dict.fromkeys(solved, 0)) for axis in rest)
+        grid = tuple(site[0].shape[axis] for axis in rest)
+        by_data = _solve_by_data(site, keys, grid, free, accumulates)
+
+    def landing(index: Index) -> _Landing:
+        parts = [solve(index[axis]) for axis, solve in regular.items()]
+        parts += [by_data(tuple(index[axis] for axis in rest))] if rest else []
+        source = {axis: at for part in parts for axis, at in part.source.items()}
+        return _Landing(all_(part.hit for part in parts), source, parts[-1].summed)
+
+    return landing
+
+
+def _scatter(site: Site, extents: Index, destination: Callable[[Index], Index]) -> Tensor:
+    """`extents` is the shape of the updates, and `destination` says where each one goes."""
+    x, updates, reduction = site[0], site[2], site.attribute("reduction", "none")
+    accumulates = reduction == "add" and x.dtype.is_floating_point()
+    if reduction != "none" and not accumulates:
+        return Tensor(x.dtype, x.shape)
+
+    def prepare() -> tuple[Index, _Solver]:
+        sizes = map(site.facts.sizes.resolve, extents)
+        axes = tuple(site.variable(axis, size) for axis, size in enumerate(sizes))
+        return axes, _solver(site, axes, destination(axes), accumulates)
+
+    def element(index: Index) -> Expr | None:
+        axes, solver = site.facts.remember(site.node, prepare)
+        landing = solver(index)
+        update = updates[[landing.source.get(axis, axis) for axis in axes]]
+        if not accumulates:
+            return select(landing.hit, update, x[index])
+        added = select(landing.hit, update, 0.0)
+        return apply(
+            "Add", x.dtype, (x[index], Sum(landing.summed, added) if landing.summed else added)
+        )
+
+    return Tensor(x.dtype, x.shape, element)
+
+
+@describes("ScatterND")
+def _scatter_nd(site: Site) -> Tensor:
+    x, indices = site[0], site[1]
+    *leading, depth = indices.shape
+    if not isinstance(depth, int):
+        raise UnknownError
+    wanted = (*leading, *x.shape[depth:])
+    extents = tuple(site.same(a, b) for a, b in zip(wanted, site[2].shape, strict=True))
+
+    def destination(axes: Index) -> Index:
+        outer, inner = axes[: len(leading)], axes[len(leading) :]
+        return (*(position(indices[(*outer, d)], x.shape[d]) for d in range(depth)), *inner)
+
+    return _scatter(site, extents, destination)
+
+
+@describes("ScatterElements")
+def _scatter_elements(site: Site) -> Tensor:
+    x, indices = site[0], site[1]
+    axis = x.axis(site.attribute("axis", 0))
+    extents = tuple(site.same(a, b) for a, b in zip(indices.shape, site[2].shape, strict=True))
+    return _scatter(
+        site, extents, lambda i: (*i[:axis], position(indices[i], x.shape[axis]), *i[axis + 1 :])
+    )

@@ -1,0 +1,40 @@
+"""Conditions on pairs of rows, such as an N x N mask, read as equalities between keys."""
+
+from __future__ import annotations
+
+from companionforge_rewrite.analysis.facts import Facts
+from companionforge_rewrite.analysis.logic import conjuncts
+from companionforge_rewrite.analysis.terms import (
+    Expr,
+    IsZero,
+    Load,
+    Var,
+    monomials,
+    polynomial,
+    variables,
+)
+from companionforge_rewrite.analysis.views import is_view
+
+
+def expand_pairwise(facts: Facts, expr: Expr, first: Var, second: Var) -> Expr:
+    """Read through everything that depends on both rows, down to tensors with one row each."""
+
+    def through(element: Load) -> bool:
+        return {first, second} <= element.variables or is_view(facts, element)
+
+    return facts.expand(expr, through, ("pairwise", first, second))
+
+
+def equalities(condition: Expr, row: Var) -> list[tuple[Expr, Expr]] | None:
+    """Write a condition as `key(row) == query` for some keys, and queries that are free of `row`."""
+    found = []
+    for part in conjuncts(condition):
+        if not isinstance(part, IsZero):
+            return None
+        own = {m: count for m, count in monomials(part.operand) if row in variables(*m)}
+        key = polynomial(own)
+        if variables(key) != {row}:
+            return None
+        query = key - part.operand
+        found.append((key, query) if next(iter(own.values())) > 0 else (-key, -query))
+    return found

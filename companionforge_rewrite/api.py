@@ -1,0 +1,135 @@
+"""The ways to fuse a model from Python."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
+from onnxscript.rewriter import MatchingTracer
+
+from companionforge_rewrite import files
+from companionforge_rewrite.engine.bare import apply_bare_rules
+from companionforge_rewrite.engine.rule import StagedRule
+from companionforge_rewrite.engine.run import run_rules
+from companionforge_rewrite.engine.stages import Progress
+from companionforge_rewrite.errors import ModelError
+from companionforge_rewrite.packs import Rules, as_list, choose
+from companionforge_rewrite.report import Report
+
+
+class Apply(Protocol):
+    def __call__(
+        self,
+        model: ir.Model,
+        debug: bool = False,
+        apply_shape_inference: bool = False,
+        **kwargs: Any,
+    ) -> int: ...
+
+
+def apply_fusion_rules(rules: Rules | None = None) -> Apply:
+    """Return a function that applies `rules` to a model in place, and counts the fusions.
+
+    The rules default to the built-in ones, for which the count is that of the layers fused. With
+    `debug`, a run that fuses nothing prints the nearest matches and why they failed. Other keyword
+    arguments are those of onnxscript's `apply_to_model`.
+    """
+    given = choose(rules)
+
+    def apply(
+        model: ir.Model, debug: bool = False, apply_shape_inference: bool = False, **kwargs: Any
+    ) -> int:
+        report = run_rules(model, given, **kwargs)
+        if apply_shape_inference:
+            ShapeInferencePass()(model)
+        if debug and not report.layers:
+            _print_nearest_matches(model, given, report)
+        return len(report.layers)
+
+    return apply
+
+
+def _print_nearest_matches(model: ir.Model, rules: Rules, report: Report) -> None:
+    bare = [rule for rule in as_list(rules) if not isinstance(rule, StagedRule)]
+    if bare:
+        tracer = MatchingTracer()
+        apply_bare_rules(model, bare, tracer=tracer)
+        tracer.report()
+    if report.misses or not bare:
+        print(
+            "\n".join(map(str, report.misses)) or "Nothing in the model resembles a sparse layer."
+        )
+
+
+def optimize(
+    model: ir.Model | onnx.ModelProto,
+    rules: Rules | None = None,
+    *,
+    only: Sequence[str] = (),
+    skip: Sequence[str] = (),
+) -> Report:
+    """Fuse a model in place. `only` and `skip` are globs on rule names."""
+    chosen = choose(rules, only, skip)
+    if isinstance(model, ir.Model):
+        return run_rules(model, chosen)
+    if not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"optimize takes a model, not {type(model).__name__}: see optimize_file")
+    converted = files.from_proto(model)
+    if files.external_tensors(converted):
+        raise ModelError("the model's external weights are not loaded: use optimize_file")
+    report = run_rules(converted, chosen)
+    if report.layers:
+        model.CopyFrom(ir.to_proto(converted))
+    return report
+
+
+def optimize_file(
+    source: str | os.PathLike[str],
+    target: str | os.PathLike[str] | None,
+    rules: Rules | None = None,
+    *,
+    only: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    progress: Progress | None = None,
+) -> Report:
+    """Fuse the model at `source` and write it to `target`, which may be the same file.
+
+    With no `target`, nothing is written. `progress(step, done, total)` is called as work goes on.
+    """
+    chosen = choose(rules, only, skip)
+    model = files.load(Path(source))
+    data_files = {Path(tensor.path).resolve() for tensor in files.external_tensors(model)}
+    if target is not None and Path(target).resolve() in data_files:
+        raise ModelError(f"cannot write {target}: it holds the weights of {source}")
+    report = run_rules(model, chosen, progress=progress, lazy=True)
+    if target is not None:
+        if progress:
+            progress("save", 0, 1)
+        files.save(model, Path(target), external=bool(data_files))
+    return report
+
+
+@dataclasses.dataclass
+class FusionResult(ir.passes.PassResult):
+    report: Report
+
+
+class FusionPass(ir.passes.InPlacePass):
+    """`optimize` as a pass. The report is on its result, and that of the last call on `report`."""
+
+    def __init__(
+        self, rules: Rules | None = None, *, only: Sequence[str] = (), skip: Sequence[str] = ()
+    ) -> None:
+        super().__init__()
+        self._rules = choose(rules, only, skip)
+        self.report: Report | None = None
+
+    def call(self, model: ir.Model) -> FusionResult:
+        self.report = run_rules(model, self._rules)
+        return FusionResult(model, bool(self.report.layers), self.report)

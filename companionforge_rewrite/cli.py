@@ -1,0 +1,96 @@
+"""The `cf-rewrite` command. Exit status: 0 for success, 1 for a failed check, 2 for bad input."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.metadata
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from companionforge_rewrite import files
+from companionforge_rewrite.api import optimize_file
+from companionforge_rewrite.errors import CompanionforgeError, ModelError
+from companionforge_rewrite.packs import builtin_rules, load_pack
+from companionforge_rewrite.report import printable
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+class _Progress:
+    """Prints a line to stderr now and then, and so nothing on short work."""
+
+    INTERVAL_SECONDS = 2.0
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self, step: str, done: int, total: int) -> None:
+        if (now := time.monotonic()) - self._last >= self.INTERVAL_SECONDS:
+            self._last = now
+            print(f"{step}: {100 * done // total}%", file=sys.stderr)
+
+
+def _optimize(arguments: argparse.Namespace) -> int:
+    source, target, report_path = arguments.model, arguments.output, arguments.report
+    if target is None and not arguments.dry_run:
+        arguments.parser.error("give -o OUT, or --dry-run")
+    if report_path and report_path.resolve() in {p.resolve() for p in (source, target) if p}:
+        raise ModelError(f"the report would overwrite the model {report_path}")
+    rules = [*builtin_rules(), *(rule for pack in arguments.rules for rule in load_pack(pack))]
+    # The report is staged first, so that a bad path for it fails before the model is written.
+    with files.staged(report_path) if report_path else contextlib.nullcontext() as draft:
+        report = optimize_file(
+            source,
+            None if arguments.dry_run else target,
+            rules,
+            only=arguments.only,
+            skip=arguments.skip,
+            progress=_Progress(),
+        )
+        if draft:
+            draft.write_text(report.to_json())
+    print(report.to_json() if arguments.json else f"{report}\n", end="")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cf-rewrite", description="Fuse sparse 3D layers in ONNX models."
+    )
+    version = importlib.metadata.version("companionforge-rewrite")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    optimize = commands.add_parser("optimize", help="fuse a model's sparse layers")
+    optimize.set_defaults(run=_optimize, parser=optimize)
+    optimize.add_argument("model", metavar="IN", type=Path, help="the model to read")
+    optimize.add_argument("-o", "--output", metavar="OUT", type=Path, help="may be IN itself")
+    optimize.add_argument("--dry-run", action="store_true", help="report, and write no model")
+    for flag, metavar, text in (
+        ("--only", "GLOB", "fuse with these rules alone, such as 'conv.*'"),
+        ("--skip", "GLOB", "leave these rules out"),
+        ("--rules", "PACK", "add a rule pack: file.py, module, module:name or an installed name"),
+    ):
+        optimize.add_argument(
+            flag, metavar=metavar, action="append", default=[], help=f"{text} (repeatable)"
+        )
+    optimize.add_argument("--report", metavar="FILE", type=Path, help="write the report as JSON")
+    optimize.add_argument("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:  # a user's rule or a malformed model may raise anything
+        kind = "" if isinstance(error, CompanionforgeError) else f"{type(error).__name__}: "
+        message = printable(" ".join(f"{kind}{error}".split()))
+        print(f"cf-rewrite: error: {message}", file=sys.stderr)
+        return BAD_INPUT

@@ -1,0 +1,64 @@
+"""Careful edits of the user's model: nothing changes but what must."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from companionforge_rewrite.graphs import all_nodes, needed_nodes, subgraphs
+
+
+class Names:
+    """Hands out names that no node or value of a model has."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._taken: set[str | None] = set()
+        self._counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        for graph in model.graphs():
+            self._taken.update(graph.initializers, (value.name for value in graph.inputs))
+        for node in all_nodes(model):
+            self._taken.update((node.name,), (value.name for value in node.outputs))
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            name = f"{stem}_{next(self._counters[stem]) + 1}"
+        self._taken.add(name)
+        return name
+
+
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """Give `new` the uses, the name and the description of `old`."""
+    old.name, new.name = new.name, old.name
+    if old.type is not None:
+        new.type, new.shape = old.type, old.shape
+    new.doc_string = old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def remove_unused(graph: ir.Graph, needed_before: set[ir.Node]) -> None:
+    """Remove what an edit made useless. What was useless before stays, unless it builds on that."""
+    needed = needed_nodes(graph)
+    doomed: dict[ir.Node, None] = {}
+    for node in graph.all_nodes():
+        sources = (value.producer() for value in _reads(node))
+        if node not in needed and (node in needed_before or any(s in doomed for s in sources)):
+            doomed[node] = None
+    for node in reversed(doomed):
+        assert node.graph is not None
+        node.graph.remove(node)
+        for slot, value in enumerate(node.inputs):
+            node.replace_input_with(slot, None)
+            if value is not None and value.is_initializer() and not value.uses():
+                if not (value.is_graph_input() or value.is_graph_output()):
+                    del value.graph.initializers[value.name]  # type: ignore[union-attr,arg-type]
+
+
+def _reads(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, with those of the nodes in its subgraphs."""
+    for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+        yield from (value for value in reader.inputs if value is not None)

@@ -1,0 +1,32 @@
+"""Model-local functions. Shapes and weights are known only at a call, so fusing means inlining."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from companionforge_rewrite.errors import ModelError
+
+_TAG = "companionforge.inlined_from."
+
+
+def inline_where_useful(model: ir.Model, fuse: Callable[[ir.Model], object]) -> None:
+    """Inline the functions that would lose a node to `fuse`, found by a trial on a clone."""
+    if not model.functions:
+        return
+    trial = model.clone()
+    tags = {f"{_TAG}{number}": name for number, name in enumerate(trial.functions)}
+    for tag, name in tags.items():
+        for node in trial.functions[name].all_nodes():
+            node.metadata_props[tag] = ""  # a call hands its tags on to the nodes that replace it
+    try:
+        InlinePass()(trial)
+    except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
+        raise ModelError(f"its functions cannot be inlined: {error.__cause__ or error}") from None
+    before = list(trial.graph.all_nodes())
+    fuse(trial)
+    lost = {tags.get(key) for node in before if node.graph is None for key in node.metadata_props}
+    if lost - {None}:
+        InlinePass(criteria=lambda function: function.identifier() in lost)(model)

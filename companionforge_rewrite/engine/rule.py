@@ -1,0 +1,60 @@
+"""Rules that belong to a stage."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript.rewriter import MatchContext, RewriteRule
+from onnxscript.rewriter._basics import MatchFailureError
+
+Rewrite = Callable[..., Any]
+
+
+class Stage(enum.Enum):
+    """The stages, in order. What the first two make never reaches the model unless it is needed."""
+
+    CANONICALISE = "canonicalise"
+    LIFT = "lift"
+    FUSE = "fuse"
+    TIDY = "tidy"
+
+
+class StagedRule(RewriteRule):
+    """A RewriteRule for the working copy, whose values have `Facts`.
+
+    Its rewrite returns None where the graph is nothing like its idiom, and raises
+    MatchFailureError where it is a near miss that the report should explain.
+    """
+
+    def __init__(self, name: str, stage: Stage, pattern: Rewrite, rewrite: Rewrite) -> None:
+        super().__init__(pattern, rewrite, _on_working_copy, name=name, remove_nodes=False)
+        self.stage, self.doc = stage, inspect.getdoc(rewrite) or ""
+        if not self._target_pattern.has_single_output_node:
+            raise ValueError(f"the pattern of {name} must end in one node")
+
+
+def _on_working_copy(context: MatchContext, **_: object) -> bool:
+    if "facts" not in context.root.outputs[0].meta:
+        raise MatchFailureError("a staged rule runs only through apply_fusion_rules or optimize")
+    return True
+
+
+def rule(name: str, stage: Stage, pattern: Rewrite) -> Callable[[Rewrite], StagedRule]:
+    """Make a rule of the rewrite function that this decorates."""
+    return lambda rewrite: StagedRule(name, stage, pattern, rewrite)
+
+
+def any_node(op_type: str, domain: str = "") -> Rewrite:
+    """A pattern for a node of one type, whatever its inputs. It binds the output as `out`."""
+    return lambda op: getattr(op, op_type)(
+        _domain=domain, _allow_other_inputs=True, _outputs=["out"]
+    )
+
+
+def root_of(rewrite_rule: RewriteRule) -> ir.OperatorIdentifier | None:
+    """The op that a rule's pattern ends in, if that is fixed."""
+    return rewrite_rule._target_pattern.output_nodes[0].op_identifier()

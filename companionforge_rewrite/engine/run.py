@@ -1,0 +1,86 @@
+"""The way of a model through the rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript.rewriter import RewriteRule
+
+from companionforge_rewrite import registry
+from companionforge_rewrite.analysis.terms import term_scope
+from companionforge_rewrite.engine.bare import apply_bare_rules
+from companionforge_rewrite.engine.functions import inline_where_useful
+from companionforge_rewrite.engine.rule import StagedRule
+from companionforge_rewrite.engine.splice import splice
+from companionforge_rewrite.engine.stages import Progress, Refusal, run_stages
+from companionforge_rewrite.engine.working_copy import WorkingCopy
+from companionforge_rewrite.graphs import all_nodes, check_wiring
+from companionforge_rewrite.report import Layer, Miss, Report
+
+# The glue around fused ops takes axes as inputs, and clamps integers.
+MIN_OPSET = 13
+
+
+def run_rules(
+    model: ir.Model,
+    rules: Iterable[RewriteRule],
+    *,
+    progress: Progress | None = None,
+    lazy: bool = False,
+    **options: Any,
+) -> Report:
+    """Run bare rules, then staged ones.
+
+    With `lazy`, a weight in a new layout is computed from the old one only when it is saved. That
+    is safe only if the save cannot overwrite the old one first.
+    """
+    check_wiring(model.graph)
+    registry.check_model(model)
+    rules = list(rules)
+    staged = [rule for rule in rules if isinstance(rule, StagedRule)]
+    before = _count_nodes(model)
+    layers = apply_bare_rules(model, [r for r in rules if not isinstance(r, StagedRule)], **options)
+    misses: list[Miss] = []
+    if staged and (opset := model.opset_imports.get("", 0)) < MIN_OPSET:
+        reason = f"the model has opset {opset}, and fusing needs {MIN_OPSET} or later"
+        misses.append(Miss("", "", "", reason))
+    elif staged:
+        progress = progress or (lambda *_: None)
+        inline_where_useful(model, lambda trial: _fuse(trial, staged, progress, lazy=True))
+        fused, misses = _fuse(model, staged, progress, lazy=lazy)
+        layers += fused
+    return Report(tuple(layers), tuple(misses), before, _count_nodes(model))
+
+
+def _count_nodes(model: ir.Model) -> int:
+    return sum(1 for _ in all_nodes(model))
+
+
+def _fuse(
+    model: ir.Model, rules: Sequence[StagedRule], progress: Progress, *, lazy: bool
+) -> tuple[list[Layer], list[Miss]]:
+    with term_scope():
+        copy = WorkingCopy(model)
+        outcome = run_stages(copy, rules, progress)
+        spliced = splice(model, copy, outcome.wanted, lazy=lazy)
+    by_node: dict[ir.Node, list[Refusal]] = {}
+    for refusal in outcome.refusals:
+        by_node.setdefault(refusal.node, []).append(refusal)
+    layers = [
+        Layer.of(
+            fusion.rule, nodes, [f"{r.rule}: {r.reason}" for r in by_node.get(fusion.root, ())]
+        )
+        for fusion in outcome.fusions
+        if (nodes := [spliced[node] for node in fusion.nodes if node in spliced])
+    ]
+    # Each node of a layer's tail may have been refused for the same cause.
+    misses = {
+        (refusal.culprit or refusal.node, refusal.reason): Miss(
+            refusal.rule, anchor.name or "", anchor.op_type, refusal.reason
+        )
+        for refusal in outcome.refusals
+        if (anchor := copy.anchor[refusal.node]).graph is not None
+    }
+    return layers, list(misses.values())[::-1]

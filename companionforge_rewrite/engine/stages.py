@@ -1,0 +1,105 @@
+"""Running staged rules over the working copy."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+from onnxscript.rewriter import MatchResult, MatchStatus
+
+from companionforge_rewrite.engine.rule import Stage, StagedRule, root_of
+from companionforge_rewrite.engine.working_copy import WorkingCopy
+from companionforge_rewrite.errors import RuleError
+
+Progress = Callable[[str, int, int], None]
+
+# A rule may match its own output, but not for ever.
+MAX_GENERATIONS = 32
+
+
+@dataclass(frozen=True)
+class Refusal:
+    rule: str
+    reason: str
+    node: ir.Node
+    culprit: ir.Node | None
+
+
+@dataclass(frozen=True)
+class Fusion:
+    rule: str
+    root: ir.Node
+    nodes: Sequence[ir.Node]
+
+
+@dataclass
+class Outcome:
+    fusions: list[Fusion] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    wanted: set[ir.Node] = field(default_factory=set)  # the nodes worth changing the model for
+
+    def log(
+        self, rule: StagedRule, _: object, node: ir.Node, match: MatchResult, status: MatchStatus
+    ) -> None:
+        """Serve as onnxscript's tracer, through which a rewrite's reason arrives."""
+        if status == MatchStatus.REPLACEMENT_FAILED and match.reason:
+            sources = match.failure_nodes_and_values
+            culprits = (s if isinstance(s, ir.Node) else s.producer() for s in sources)
+            self.refusals.append(Refusal(str(rule), match.reason, node, next(culprits, None)))
+
+
+class _Sweep:
+    """One stage's rules, each tried only on the op that its pattern ends in."""
+
+    def __init__(self, copy: WorkingCopy, rules: Iterable[StagedRule], outcome: Outcome) -> None:
+        self._copy, self._outcome = copy, outcome
+        self._by_root: dict[ir.OperatorIdentifier | None, list[StagedRule]] = defaultdict(list)
+        for rule in rules:
+            self._by_root[root_of(rule)].append(rule)
+
+    def visit(self, node: ir.Node, generation: int = 0) -> None:
+        for rule in (*self._by_root[node.op_identifier()], *self._by_root[None]):
+            if node.graph is None:
+                return
+            change = rule.try_rewrite(self._copy.model, node.graph, node, tracer=self._outcome)  # type: ignore[arg-type]
+            if change is None:
+                continue
+            if generation == MAX_GENERATIONS:
+                raise RuleError(f"rule {rule} keeps matching its own output")
+            for initializer in change.new_initializers:
+                constant = ir.node("Constant", [], {"value": initializer.const_value})  # type: ignore[dict-item]
+                initializer.replace_all_uses_with(constant.outputs[0])
+            new = self._copy.replace(node, change.match.outputs, change.new_outputs)
+            if rule.stage in (Stage.FUSE, Stage.TIDY):
+                self._outcome.wanted.update(new)
+            if rule.stage == Stage.FUSE:
+                self._outcome.fusions.append(Fusion(str(rule), node, new))
+            if rule.stage == Stage.CANONICALISE:
+                for each in new:
+                    self.visit(each, generation + 1)
+            return
+
+
+def run_stages(copy: WorkingCopy, rules: Sequence[StagedRule], progress: Progress) -> Outcome:
+    outcome = Outcome()
+
+    def sweep(stage: Stage, nodes: Iterable[ir.Node], count: int) -> None:
+        rules_of_stage = _Sweep(copy, (rule for rule in rules if rule.stage == stage), outcome)
+        for done, node in enumerate(nodes):
+            progress(stage.value, done, count)
+            rules_of_stage.visit(node)
+
+    # Facts are learned on the way, so that later nodes are described by the canonical ones.
+    sweep(Stage.CANONICALISE, copy.learn(), len(copy.anchor))
+    copy.facts.publish_all()
+    for stage in (Stage.LIFT, Stage.FUSE, Stage.TIDY):
+        if stage == Stage.TIDY:
+            if not outcome.fusions:
+                break
+            copy.facts.forget()
+        # Last node first, so that a whole idiom is taken before its parts.
+        nodes = list(copy.model.graph.all_nodes())
+        sweep(stage, nodes if stage == Stage.FUSE else nodes[::-1], len(nodes))
+    return outcome

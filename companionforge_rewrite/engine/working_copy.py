@@ -1,0 +1,89 @@
+"""A copy of the model's graph for rules to rewrite freely. It shares the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from companionforge_rewrite import ops
+from companionforge_rewrite.analysis import Facts
+from companionforge_rewrite.graphs import subgraphs
+from companionforge_rewrite.registry import DOMAIN, VERSION
+
+
+class WorkingCopy:
+    """The copy, and a record of what each part of it stands for in the user's model.
+
+    A node that is no longer needed leaves the graph but keeps its inputs, so that formulas which
+    mention it stay true and a later rule can bring it back.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        graph = model.graph.clone()
+        graph.opset_imports.setdefault(DOMAIN, VERSION)
+        self.model = ir.Model(graph, ir_version=model.ir_version)
+        self.facts = Facts(graph)
+        self.user_value: dict[ir.Value, ir.Value] = {}
+        self.anchor: dict[ir.Node, ir.Node] = {}  # the user's node that each one stands in for
+        self.replaced: dict[ir.Value, ir.Value] = {}  # the user's values, and what now equals them
+        self._pair(graph, model.graph)
+        for node in list(self.anchor)[::-1]:
+            if all(user.graph is None for value in node.outputs for user in value.consumers()):
+                self._remove_if_unused(node)
+
+    def _pair(self, copy: ir.Graph, original: ir.Graph) -> None:
+        self.user_value.update(zip(copy.inputs, original.inputs, strict=True))
+        self.user_value.update((v, original.initializers[n]) for n, v in copy.initializers.items())
+        for value in copy.inputs:
+            value.const_value = None  # a caller can override an initializer that is an input
+        for node, source in zip(copy, original, strict=True):
+            self.anchor[node] = source
+            self.user_value.update(zip(node.outputs, source.outputs, strict=True))
+            for value in node.outputs:
+                value.const_value = None
+            for pair in zip(subgraphs(node), subgraphs(source), strict=True):
+                self._pair(*pair)
+
+    def learn(self, graph: ir.Graph | None = None) -> Iterator[ir.Node]:
+        """Yield each node once the facts of its outputs are known."""
+        graph = self.model.graph if graph is None else graph
+        for value in (*graph.inputs, *graph.initializers.values()):
+            self.facts.add_input(value)
+        for node in list(graph):
+            for subgraph in subgraphs(node):
+                yield from self.learn(subgraph)
+            self.facts.add_node(node)
+            yield node
+
+    def replace(
+        self, root: ir.Node, old: Sequence[ir.Value], new: Sequence[ir.Value]
+    ) -> list[ir.Node]:
+        """Put `new`, and the nodes behind it, in place of `old`. Return those not seen before."""
+        # Each of the user's values needs a node of its own to hand its name to.
+        new = [ir.node("Identity", [v]).outputs[0] if v in self.user_value else v for v in new]
+        nodes = ops.nodes_of(*new)
+        made = [node for node in nodes if node not in self.anchor]
+        assert root.graph is not None
+        root.graph.insert_before(root, nodes)
+        for node in nodes:
+            self.anchor.setdefault(node, self.anchor[root])
+            self.facts.add_node(node)
+        for before, after in zip(old, new, strict=True):
+            self.facts.replace(before, after)
+            before.replace_all_uses_with(after, replace_graph_outputs=True)
+            if (user := self.user_value.get(before)) is not None:
+                self.user_value[after], self.replaced[user] = user, after
+        pending = [value.producer() for value in old]
+        while pending:
+            if (unused := pending.pop()) is not None and self._remove_if_unused(unused):
+                pending += [value.producer() for value in unused.inputs if value]
+        return made
+
+    def _remove_if_unused(self, node: ir.Node) -> bool:
+        """A Shape node may still ask after what is removed; the tidy stage sees to that."""
+        in_use = any(v.is_graph_output() or self.facts.consumers(v) for v in node.outputs)
+        if node.graph is None or in_use:
+            return False
+        node.graph.remove(node)
+        return True

@@ -1,0 +1,75 @@
+"""Walking onnx-ir graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from companionforge_rewrite.errors import ModelError
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for graph in (model.graph, *model.functions.values()):
+        yield from graph.all_nodes()
+
+
+def check_wiring(graph: ir.Graph, known: set[ir.Value] | None = None) -> None:
+    """Refuse a graph that reads a value before, or without, computing it."""
+    known = set() if known is None else known
+    known.update(graph.inputs, graph.initializers.values())
+
+    def check(values: Iterable[ir.Value | None], reader: str) -> None:
+        for value in values:
+            if value is not None and value not in known:
+                fault = "nothing provides"
+                if value.producer() is not None:
+                    fault = "is computed only later: the graph has a cycle or is not sorted"
+                raise ModelError(f"{reader} reads {value.name!r}, which {fault}")
+
+    for node in graph:
+        check(node.inputs, f"{node.op_type} node {node.name or ''!r}")
+        for subgraph in subgraphs(node):
+            check_wiring(subgraph, known)
+        known.update(node.outputs)
+    check(graph.outputs, "an output")
+
+
+def needed_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes, at any depth, that some output of `graph` depends on."""
+    needed: set[ir.Node] = set()
+    pending: list[ir.Value | None] = list(graph.outputs)
+    while pending:
+        value = pending.pop()
+        if value is not None and (node := value.producer()) is not None and node not in needed:
+            needed.add(node)
+            pending += node.inputs
+            pending += [output for subgraph in subgraphs(node) for output in subgraph.outputs]
+    return needed
+
+
+def ancestors(values: Sequence[ir.Value], follow: Callable[[ir.Value], bool]) -> list[ir.Node]:
+    """The nodes behind `values`, inputs first, going back only through values that pass `follow`."""
+    ordered: dict[ir.Node, None] = {}
+    stack = [(value, False) for value in reversed(values)]
+    while stack:
+        value, inputs_done = stack.pop()
+        node = value.producer()
+        if node is None or node in ordered or not follow(value):
+            continue
+        if inputs_done:
+            ordered[node] = None
+        else:
+            stack.append((value, True))
+            stack += [(source, False) for source in reversed(node.inputs) if source is not None]
+    return list(ordered)

@@ -1,0 +1,96 @@
+"""Reading the input of a softmax as scaled dot products under a mask."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import onnx_ir as ir
+
+from companionforge_rewrite import MatchFailureError
+from companionforge_rewrite.analysis import Facts
+from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.logic import not_
+from companionforge_rewrite.analysis.terms import Expr
+from companionforge_rewrite.analysis.views import behind_views, unfold
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Where `keep` fails, `value` is added to the score or written over it."""
+
+    keep: Expr
+    value: float
+    mode: Literal["add", "fill"]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`scale * sum over channel of first * second`, under some masks."""
+
+    channel: Expr
+    first: Expr
+    second: Expr
+    scale: float = 1.0
+    masks: tuple[Mask, ...] = ()
+
+    def scaled(self, factor: float) -> Scores:
+        masks = tuple(replace(mask, value=mask.value * factor) for mask in self.masks)
+        return replace(self, scale=self.scale * factor, masks=masks)
+
+    def masked(self, mask: Mask) -> Scores:
+        return replace(self, masks=(*self.masks, mask))
+
+
+def scaling(term: Expr | None) -> tuple[Expr, float] | None:
+    """Split a term into what is scaled and a finite factor."""
+    match term:
+        case t.Apply("Mul", _, (int() | float() as factor, x) | (x, int() | float() as factor)):
+            return (x, factor) if math.isfinite(factor) and factor else None
+        case t.Apply("Div", _, (x, int() | float() as divisor)):
+            return (x, 1 / divisor) if math.isfinite(divisor) and divisor else None
+    return None
+
+
+def _added_mask(term: Expr) -> Mask | None:
+    match term:
+        case t.Select(keep, 0, int() | float() as value):
+            return Mask(keep, value, "add")
+        case t.Select(drop, int() | float() as value, 0):
+            return Mask(not_(drop), value, "add")
+    return None
+
+
+def read_scores(term: Expr, softmax: ir.Value) -> Scores:
+    if scaled := scaling(term):
+        return read_scores(scaled[0], softmax).scaled(scaled[1])
+    match term:
+        case t.Sum(channel, t.Apply("Mul", _, (first, second))):
+            return Scores(channel, first, second)
+        case t.Apply("Mul", _, (t.Load() as first, t.Load() as second)):
+            return Scores(0, first, second)
+        case t.Apply("Cast", _, (scores,)) | t.Apply("Add", _, (scores, 0) | (0, scores)):
+            return read_scores(scores, softmax)
+        case t.Select(keep, scores, int() | float() as value):
+            return read_scores(scores, softmax).masked(Mask(keep, value, "fill"))
+        case t.Select(drop, int() | float() as value, scores):
+            return read_scores(scores, softmax).masked(Mask(not_(drop), value, "fill"))
+        case t.Apply("Add", _, (first, second)):
+            for scores, bias in ((first, second), (second, first)):
+                if mask := _added_mask(bias):
+                    return read_scores(scores, softmax).masked(mask)
+        case t.Apply("Sub", _, (scores, bias)):
+            if mask := _added_mask(bias):
+                return read_scores(scores, softmax).masked(replace(mask, value=-mask.value))
+    raise MatchFailureError("the scores are more than scaled dot products and a mask", softmax)
+
+
+def unscaled(facts: Facts, element: Expr) -> tuple[Expr, float]:
+    """An element without the constant factors on it, and their product."""
+    factor = 1.0
+    while isinstance(element := behind_views(facts, element), t.Load):
+        if (scaled := scaling(unfold(facts, element))) is None:
+            break
+        element, factor = scaled[0], factor * scaled[1]
+    return element, factor

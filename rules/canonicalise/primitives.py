@@ -1,0 +1,69 @@
+"""Operators that are shorthand for others."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import onnx_ir as ir
+
+from companionforge_rewrite import Stage, any_node, rule
+from companionforge_rewrite.analysis import Facts, Glue
+
+
+def node_of(out: ir.Value) -> ir.Node:
+    node = out.producer()
+    assert node is not None
+    return node
+
+
+def optional_inputs(node: ir.Node, count: int) -> list[Any]:
+    return [*node.inputs, *[None] * (count - len(node.inputs))]
+
+
+@rule("canonical.gemm", Stage.CANONICALISE, any_node("Gemm"))
+def gemm(op: Any, out: ir.Value) -> ir.Value | None:
+    """Gemm(a, b, c) = a @ b + c"""
+    node = node_of(out)
+    a, b, c = optional_inputs(node, 3)
+    if any(node.attributes.get_float(factor, 1.0) != 1 for factor in ("alpha", "beta")):
+        return None
+    a = op.Transpose(a, perm=[1, 0]) if node.attributes.get_int("transA") else a
+    b = op.Transpose(b, perm=[1, 0]) if node.attributes.get_int("transB") else b
+    return op.MatMul(a, b) if c is None else op.Add(op.MatMul(a, b), c)  # type: ignore[no-any-return]
+
+
+@rule("canonical.clip", Stage.CANONICALISE, any_node("Clip"))
+def clip(op: Any, out: ir.Value) -> ir.Value | None:
+    """Clip(x, low, high) = Min(Max(x, low), high)"""
+    x, low, high = optional_inputs(node_of(out), 3)
+    x = x if low is None else op.Max(x, low)
+    return x if high is None else op.Min(x, high)  # type: ignore[no-any-return]
+
+
+@rule("canonical.sum", Stage.CANONICALISE, any_node("Sum"))
+def variadic_sum(op: Any, out: ir.Value) -> ir.Value:
+    """Sum(a, b, c) = a + b + c"""
+    return functools.reduce(op.Add, node_of(out).inputs)  # type: ignore[no-any-return]
+
+
+@rule("canonical.dropout", Stage.CANONICALISE, any_node("Dropout"))
+def dropout(op: Any, out: ir.Value) -> ir.Value | None:
+    """Dropout(x) = x, outside training"""
+    x, _, training = optional_inputs(node_of(out), 3)
+    if training is not None and Facts.of(out).items(training) != (0,):
+        return None
+    return x  # type: ignore[no-any-return]
+
+
+@rule("canonical.compress", Stage.CANONICALISE, any_node("Compress"))
+def compress(op: Any, out: ir.Value) -> ir.Value:
+    """Compress(x, keep) = x[NonZero(keep)]"""
+    node = node_of(out)
+    (x, keep), axis = node.inputs, node.attributes.get_int("axis")
+    flat = Glue(Facts.of(out)).integers([-1])
+    places = op.Reshape(op.NonZero(keep), flat)
+    return op.Gather(op.Reshape(x, flat) if axis is None else x, places, axis=axis or 0)  # type: ignore[no-any-return]
+
+
+RULES = [gemm, clip, variadic_sum, dropout, compress]

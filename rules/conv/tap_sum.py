@@ -1,0 +1,186 @@
+"""Lifting: a sum of gather-or-zero products is a convolution, however it is bracketed.
+
+One GEMM over gathered columns, a bmm and a sum, unrolled taps and pair lists all read as
+
+    out[m, o] = bias[o] + sum over taps t and channels c of
+                (features[row(m, t), c] if present(m, t) else 0) * weight[o, t, c]
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node
+from companionforge_rewrite.analysis import Facts, Glue
+from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.algebra import apply, variable
+from companionforge_rewrite.analysis.glue import extents
+from companionforge_rewrite.analysis.terms import Expr
+from companionforge_rewrite.analysis.views import unfold, viewed
+from companionforge_rewrite.registry import FLOATS
+
+from .paths import Follower, UnlikeError
+from .taps import Features, Neighbours, Taps, gathered_taps, own_row_tap
+
+
+@dataclass
+class _Summand:
+    """One term of the sum at the root, and what it turned out to be."""
+
+    term: Expr
+    side: int
+    is_private: bool
+    taps: list[Taps] = field(default_factory=list)
+    bias: list[Expr] = field(default_factory=list)
+
+    @property
+    def features(self) -> Features | None:
+        return self.taps[0].features if self.taps else None
+
+
+def _summands(facts: Facts, root: Expr | None) -> Iterator[_Summand]:
+    """Open up the Adds that nothing else uses, noting on which side of the last each term lies."""
+    if not (isinstance(root, t.Apply) and root.op == "Add"):
+        yield from () if root is None else (_Summand(root, 0, True),)
+        return
+    pending = list(enumerate(root.operands))[::-1]
+    while pending:
+        side, term = pending.pop()
+        element = term
+        while isinstance(element, t.Load) and facts.is_private(element.value):
+            if (earlier := viewed(facts, element)) is None:
+                break
+            element = earlier
+        is_private = not isinstance(element, t.Load) or facts.is_private(element.value)
+        inner = unfold(facts, element) if is_private and isinstance(element, t.Load) else None
+        if isinstance(inner, t.Apply) and inner.op == "Add":
+            pending += [(side, operand) for operand in inner.operands[::-1]]
+        else:
+            yield _Summand(term, side, is_private)
+
+
+def _read(facts: Facts, summand: _Summand, row: t.Var, dtype: ir.DataType, own_row: bool) -> None:
+    if not summand.is_private and row in t.variables(summand.term):
+        return
+    try:
+        paths = list(Follower(facts, row, dtype).follow(summand.term, own_row=own_row))
+        as_taps = own_row_tap if own_row else gathered_taps
+        taps = [as_taps(facts, path, row) for path in paths if path.weight is not None]
+    except UnlikeError:
+        return
+    if len({run.features for run in taps}) <= 1:
+        summand.taps, summand.bias = taps, [path.term for path in paths if path.weight is None]
+        summand.bias = summand.bias or [0.0]
+
+
+def _layer(facts: Facts, root: t.Load, row: t.Var) -> tuple[list[_Summand], list[_Summand]] | None:
+    """Split the sum into one layer and the rest, unless an earlier node ends that layer."""
+    dtype = root.value.dtype
+    assert dtype is not None
+    summands = list(_summands(facts, unfold(facts, root)))
+    for summand in summands:
+        _read(facts, summand, row, dtype, own_row=False)
+    features = next((s.features for s in reversed(summands) if s.taps), None)
+    if features is None:
+        return None
+    layer = [s for s in summands if s.bias and s.features in (features, None)]
+    rest = [s for s in summands if not s.bias or s.features not in (features, None)]
+    # An even count suggests a kernel whose centre was written as a plain product.
+    for summand in [s for s in rest if not s.bias]:
+        if sum(run.count for s in layer for run in s.taps) % 2 == 0:
+            _read(facts, summand, row, dtype, own_row=True)
+            if summand.features == features:
+                layer.append(summand)
+                rest.remove(summand)
+    if {s.side for s in layer} != {s.side for s in summands}:
+        return None
+    return layer, rest
+
+
+def tap_sum(op: Any, out: ir.Value) -> ir.Value | None:
+    """A sum of gather-or-zero products becomes TapSum(features, weight, bias)."""
+    facts = Facts.of(out)
+    axes, dtype = facts.axes(out), out.dtype
+    if axes is None or dtype is None or not dtype.is_floating_point() or facts.is_static(out):
+        return None
+    long_axes = [axis for axis in axes if isinstance(axis, t.Var)]
+    if len(long_axes) not in (1, 2):
+        return None
+    for row_axis in long_axes:
+        # The same names in every layer, so that layers share what is learned of their indices.
+        row = t.Var("row", row_axis.extent)
+        channel = variable("out", t.product(a.extent for a in long_axes if a is not row_axis))
+        index = tuple(row if a is row_axis else channel if a in long_axes else 0 for a in axes)
+        if isinstance(extents([channel])[0], int) and (
+            found := _layer(facts, t.Load(out, index), row)
+        ):
+            return _lift(facts, t.Load(out, index), row, channel, *found)
+    return None
+
+
+def _lift(
+    facts: Facts,
+    root: t.Load,
+    row: t.Var,
+    channel: Expr,
+    layer: list[_Summand],
+    rest: list[_Summand],
+) -> ir.Value | None:
+    runs, dtype = tuple(run for summand in layer for run in summand.taps), root.value.dtype
+    features = runs[0].features
+    if sum(run.count for run in runs) < 2 or not isinstance(features.element, t.Load):
+        return None
+    source = features.element.value
+    if facts.is_static(source):
+        raise MatchFailureError("the gathered rows are constants: this is an embedding", source)
+    if all(run.present == 1 for run in runs):
+        raise MatchFailureError("no mask or row of zeros stands for a missing neighbour", source)
+    if dtype not in FLOATS:
+        raise MatchFailureError(f"the features are {dtype}, which no fused op takes", source)
+    if any(channel in t.variables(run.row, run.present) for run in runs):
+        raise MatchFailureError("the row that is gathered differs between output channels", source)
+
+    def add(first: Expr, second: Expr) -> Expr:
+        return (
+            first if second == 0 else second if first == 0 else apply("Add", dtype, (first, second))
+        )
+
+    glue = Glue(facts)
+    weights = [glue.tensor(run.weight, (channel, run.tap, features.channel), dtype) for run in runs]
+    indices = t.find(t.Load, *(part for run in runs for part in (run.row, run.present)))
+    result = glue.idiom(
+        "TapSum",
+        [
+            glue.tensor(features.element, (features.row, features.channel), dtype),
+            glue.concat(weights, axis=1),
+            glue.tensor(
+                functools.reduce(add, (b for s in layer for b in s.bias)), (channel,), dtype
+            ),
+            *dict.fromkeys(element.value for element in indices if element.reads_data),
+        ],
+        extents((row, channel)),
+        Neighbours(row, runs),
+    )
+    total = functools.reduce(add, (s.term for s in rest), t.Load(result, (row, channel)))
+    return glue.tensor(total, root.index, dtype)
+
+
+_LAST_OPS = (
+    "Add",
+    "MatMul",
+    "Einsum",
+    "ReduceSum",
+    "ScatterND",
+    "ScatterElements",
+    "Gather",
+    "GatherND",
+)
+
+RULES = [
+    StagedRule(f"conv.tap_sum.{op.lower()}", Stage.LIFT, any_node(op), tap_sum) for op in _LAST_OPS
+]
