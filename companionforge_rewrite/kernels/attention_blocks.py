@@ -80,7 +80,7 @@ def _scratch(layer: Layer, window_rows: int) -> _Scratch:
         aligned_zeros(keys * round_up(value_channels, PANEL)),
         np.empty(keys, np.int64),
         _strided(scores, keys, pitch),
-        _strided(scores, queries, np.int64(1)),
+        _strided(scores, queries, 1),
         pitch,
         _strided(aligned_zeros(queries * width), queries, width),
         aligned_zeros(queries),

@@ -15,9 +15,6 @@ from companionforge_rewrite.kernels.pages import MISSING, Pages, ascending, buil
 from companionforge_rewrite.kernels.parallel import Threads, parallel_for
 from companionforge_rewrite.kernels.simd import LANES, aligned_zeros, ceil_div, copy, round_up
 
-# Long enough to fill tiles and to reuse a tap's weights, short enough to stay in the L2 cache.
-_BLOCK = 256
-
 
 class Layer(NamedTuple):
     """All float32. `weights` is from `pack_weights`."""
@@ -58,6 +55,24 @@ def _pack(threads: Threads, weight: Array) -> Array:
     return weights
 
 
+@inline
+def _block_rows(rows: int) -> int:
+    """Enough to fill tiles and reuse a tap's weights, few enough for L2 and to share the work."""
+    return min(max(rows // 8, 96), 256)
+
+
+@inline
+def _block_count(rows: int) -> int:
+    return ceil_div(rows, _block_rows(rows))
+
+
+@inline
+def _block(items: Array, block: int) -> tuple[int, Array]:
+    """A block's first row, and its share of `items`, of which each output row has one."""
+    rows = _block_rows(len(items))
+    return block * rows, items[block * rows : (block + 1) * rows]
+
+
 @native
 def _convolve(layer: Layer, first: int, neighbours: Array) -> None:
     """Compute the output rows from `first` on. `neighbours[t, m]` is a valid row or MISSING."""
@@ -70,22 +85,22 @@ def _convolve(layer: Layer, first: int, neighbours: Array) -> None:
     for row in range(count):
         copy(bias, 0, sums.data, row * width, out_channels, 1.0)
     for tap in range(taps):
-        pairs = np.uint64(0)
+        pairs = 0
         for row in range(count):
             # Always write and only sometimes advance, as a branch here would be mispredicted.
-            neighbour = neighbours[tap, row]
-            sources.offsets[pairs], sums.offsets[pairs] = neighbour * in_channels, row * width
-            pairs += np.uint64(neighbour != MISSING)
+            neighbour, pair = neighbours[tap, row], np.uint64(pairs)
+            sources.offsets[pair], sums.offsets[pair] = neighbour * in_channels, row * width
+            pairs += neighbour != MISSING
         matrix = _packed_tap(weights, tap, in_channels, out_channels)
-        multiply(sources, 1, matrix, sums, Shape(np.int64(pairs), in_channels, width), True)
+        multiply(sources, 1, matrix, sums, Shape(pairs, in_channels, width), True)
     for row in range(count):
         copy(sums.data, row * width, output, (first + row) * out_channels, out_channels, 1.0)
 
 
 @native
 def _indexed_block(block: int, layer: Layer, table: Array, zeros_before: int, length: int) -> int:
-    first, rows = block * _BLOCK, len(layer.features)
-    table = table[first : first + _BLOCK]
+    first, table = _block(table, block)
+    rows = len(layer.features)
     count, taps = table.shape
     neighbours = np.empty((taps, count), np.int32)
     for row in range(count):
@@ -110,7 +125,7 @@ def convolve_indexed(
     zeros, and a negative entry counts from the end.
     """
     arguments = (Layer(*layer), table, zeros_before, length)
-    fault: int = parallel_for(threads, _indexed_block, ceil_div(len(table), _BLOCK), arguments)
+    fault: int = parallel_for(threads, _indexed_block, _block_count(len(table)), arguments)
     return fault
 
 
@@ -118,8 +133,7 @@ def convolve_indexed(
 def _keyed_block(
     block: int, layer: Layer, pages: Pages, queries: Array, steps: Array, order: Array
 ) -> int:
-    first = block * _BLOCK
-    queries = queries[first : first + _BLOCK]
+    first, queries = _block(queries, block)
     neighbours = np.empty((len(steps), len(queries)), np.int32)
     search(pages, queries, steps, order, neighbours)
     _convolve(layer, first, neighbours)
@@ -134,5 +148,5 @@ def convolve_keyed(
     pages, repeat = build_pages(keys, len(layer[0]))
     if repeat == NO_FAULT:
         arguments = (Layer(*layer), pages, queries, steps, ascending(steps))
-        parallel_for(threads, _keyed_block, ceil_div(len(queries), _BLOCK), arguments)
+        parallel_for(threads, _keyed_block, _block_count(len(queries)), arguments)
     return repeat

@@ -1,7 +1,8 @@
 """How kernels are compiled, and cached on disk.
 
 Compiled code reports bad input by returning the row at fault, and Python raises the error:
-Numba leaks the arrays that are alive when it raises.
+Numba leaks the arrays that are alive when it raises. Hot loops index by unsigned integers, which
+spares them Numba's handling of negative ones.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 NO_FAULT = -1
 
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 ).hexdigest()
@@ -29,15 +31,15 @@ _SOURCES = hashlib.sha256(
 
 def entry(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    dispatcher: Any = numba.njit(function, nogil=True, **_OPTIONS)
     with contextlib.suppress(RuntimeError):  # no folder is writable, so each process compiles
-        dispatcher._cache = _Cache(function)
+        dispatcher._cache = _Cache(function)  # type: ignore[no-untyped-call]
     return cast(Function, dispatcher)
 
 
 def native(function: Function, **options: Any) -> Function:
     """Compile a function that only compiled code calls. It is cached as part of its callers."""
-    options |= {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options |= _OPTIONS | {"no_cpython_wrapper": True}
     return cast(Function, numba.njit(function, **options))
 
 
@@ -51,7 +53,7 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], numba.extending.intrinsic(prefer_literal=True)(definition))
 
 
-class _Cache(caching.FunctionCache):  # type: ignore[misc]
+class _Cache(caching.FunctionCache):
     """Numba's cache, with each compiled function in a file that is named after all it depends on.
 
     Numba's own names miss an edit to a callee in another module, and two processes that compile
@@ -60,14 +62,15 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         target = context.codegen().magic_tuple()
-        identity = repr((_SOURCES, signature, target, numba.__version__, numba.config.BOUNDSCHECK))
+        checked = numba.config.BOUNDSCHECK  # type: ignore[attr-defined]
+        identity = repr((_SOURCES, signature, target, checked, numba.__version__))
         name = f"{self._impl.filename_base}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         # Numba holds its compiler lock from here until it has saved what it did not find.
         self._cache_file = caching.IndexDataCacheFile(self.cache_path, name, _SOURCES)
-        return super().load_overload(signature, context)
+        return super().load_overload(signature, context)  # type: ignore[no-untyped-call]
 
 
-class _CompileNotice(event.Listener):  # type: ignore[misc]
+class _CompileNotice(event.Listener):
     """Explains the wait, once, when a kernel is not in the cache."""
 
     given = False

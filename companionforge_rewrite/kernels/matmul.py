@@ -8,20 +8,25 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from companionforge_rewrite.kernels.jit import Array, inline, native
 from companionforge_rewrite.kernels.simd import (
+    CACHE_LINE,
     LANES,
     REGISTERS,
     add,
     broadcast,
     load,
     multiply_add,
+    prefetch,
     store,
     zeros,
 )
 
 TILE_ROWS = 6
 PANEL = LANES * REGISTERS // 8
+_PREFETCHED = 4 * CACHE_LINE  # of a longer row, the hardware fetches the rest in time
 
 
 class Rows(NamedTuple):
@@ -46,31 +51,50 @@ def panel_offset(row: int, column: int, depth: int) -> int:
 
 
 @inline
-def _tile_offsets(offsets: Array, first: int, count: int, shift: int) -> tuple[int, ...]:
+def _offset(rows: Rows, row: int, count: int) -> int:
     """A short tile repeats its last row, whose result is then stored more than once."""
-    last = count - 1
+    offset: int = rows.offsets[np.uint64(min(row, count - 1))]
+    return offset
+
+
+@inline
+def _tile_offsets(rows: Rows, first: int, count: int, shift: int) -> tuple[int, ...]:
     return (
-        offsets[first] + shift,
-        offsets[min(first + 1, last)] + shift,
-        offsets[min(first + 2, last)] + shift,
-        offsets[min(first + 3, last)] + shift,
-        offsets[min(first + 4, last)] + shift,
-        offsets[min(first + 5, last)] + shift,
+        _offset(rows, first, count) + shift,
+        _offset(rows, first + 1, count) + shift,
+        _offset(rows, first + 2, count) + shift,
+        _offset(rows, first + 3, count) + shift,
+        _offset(rows, first + 4, count) + shift,
+        _offset(rows, first + 5, count) + shift,
     )
+
+
+@inline
+def _prefetch_tile(left: Rows, first: int, shape: Shape) -> None:
+    """The hardware cannot guess where scattered rows lie."""
+    if not shape.depth:
+        return
+    last = min(shape.depth, _PREFETCHED) - 1
+    for row in range(first, min(first + TILE_ROWS, shape.rows)):
+        start = _offset(left, row, shape.rows)
+        for k in range(0, last, CACHE_LINE):
+            prefetch(left.data, start + k)
+        prefetch(left.data, start + last)  # a row that is not aligned has one more line
 
 
 @functools.cache
 def _strip(width: int) -> Callable[[Rows, int, Array, Rows, Shape, int, bool], int]:
     """The product for `width` columns, which have to be a constant to stay in registers."""
 
-    @native
     def strip(
         left: Rows, step: int, right: Array, out: Rows, shape: Shape, column: int, accumulate: bool
     ) -> int:
         a, c = left.data, out.data
         panel = panel_offset(0, column, shape.depth)
         for first in range(0, shape.rows, TILE_ROWS):
-            a0, a1, a2, a3, a4, a5 = _tile_offsets(left.offsets, first, shape.rows, 0)
+            a0, a1, a2, a3, a4, a5 = _tile_offsets(left, first, shape.rows, 0)
+            if column == 0 and step == 1:
+                _prefetch_tile(left, first + 2 * TILE_ROWS, shape)
             s0 = s1 = s2 = s3 = s4 = s5 = zeros(width)
             for k in range(shape.depth):
                 b = load(right, panel + k * PANEL, width)
@@ -80,7 +104,7 @@ def _strip(width: int) -> Callable[[Rows, int, Array, Rows, Shape, int, bool], i
                 s3 = multiply_add(broadcast(a, a3 + k * step, width), b, s3)
                 s4 = multiply_add(broadcast(a, a4 + k * step, width), b, s4)
                 s5 = multiply_add(broadcast(a, a5 + k * step, width), b, s5)
-            c0, c1, c2, c3, c4, c5 = _tile_offsets(out.offsets, first, shape.rows, column)
+            c0, c1, c2, c3, c4, c5 = _tile_offsets(out, first, shape.rows, column)
             if accumulate:
                 s0, s1 = add(s0, load(c, c0, width)), add(s1, load(c, c1, width))
                 s2, s3 = add(s2, load(c, c2, width)), add(s3, load(c, c3, width))
@@ -93,7 +117,9 @@ def _strip(width: int) -> Callable[[Rows, int, Array, Rows, Shape, int, bool], i
             store(c, c5, s5)
         return width
 
-    return strip
+    # Symbols are linked by name, and cached kernels from other processes bring their own.
+    strip.__qualname__ = f"strip_{width}"
+    return native(strip)
 
 
 _whole_panel, _half_panel, _one_vector = _strip(PANEL), _strip(PANEL // 2), _strip(LANES)

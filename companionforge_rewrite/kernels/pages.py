@@ -44,35 +44,37 @@ def _cell(slots: Array, tags: Array, key: Any) -> Any:
     return slots[_probe(slots, tags, key // _PAGE)] * _PAGE_CELLS + key % _PAGE
 
 
-@native
-def _open_pages(keys: Array) -> tuple[Array, Array, int]:
-    """Number the pages that hold a key, and return the slots, the tags and the page count."""
-    most = 1
-    for i in range(len(keys)):
-        most += (i == 0 or keys[i] // _PAGE != keys[i - 1] // _PAGE) + (keys[i] % _PAGE < _OVERLAP)
-    slots, tags = empty_slots(most), np.empty(most, np.uint64)
-    tags[0], count = 0, 1
-    for key in keys:
-        for tag in ((key - _OVERLAP) // _PAGE, key // _PAGE):
-            slot = _probe(slots, tags, tag)
-            if slots[slot] == 0:
-                slots[slot], tags[count] = count, tag
-                count += 1
-    return slots, tags, count
+@inline
+def _overlapped(key: Any) -> bool:
+    """Whether the page before holds a copy of this key's cell."""
+    return bool(key % _PAGE < _OVERLAP)
 
 
 @native
 def build_pages(keys: Array, rows: int) -> tuple[Pages, int]:
     """Index `keys`, and return the first row that repeats one. Key `rows + i` is row `i`'s too."""
-    slots, tags, count = _open_pages(keys)
-    cells = np.full(count * np.int64(_PAGE_CELLS), MISSING, np.int32)
-    pages = Pages(slots, tags, cells)
+    most = 3  # the empty page, and those of the first key
+    for i in range(1, len(keys)):
+        most += (keys[i] // _PAGE != keys[i - 1] // _PAGE) + _overlapped(keys[i])
+    slots, tags = empty_slots(most), np.zeros(most, np.uint64)
+    cells = np.empty(most * np.int64(_PAGE_CELLS), np.int32)  # only opened pages are touched
+    cells[:_PAGE_CELLS] = MISSING
+    pages, count = Pages(slots, tags, cells), np.uint64(1)
     for i, key in enumerate(keys):
         row = i if i < rows else i - rows
-        cell = _cell(slots, tags, key)
-        if cells[cell] != MISSING:
-            return pages, row
-        cells[cell] = cells[_cell(slots, tags, key - _OVERLAP) + _OVERLAP] = row
+        for copy in range(1 + _overlapped(key)):
+            shift = np.uint64(copy) * _OVERLAP
+            tag = (key - shift) // _PAGE
+            slot = _probe(slots, tags, tag)
+            if slots[slot] == 0:
+                slots[slot], tags[count] = count, tag
+                for cell in range(_PAGE_CELLS):
+                    cells[count * _PAGE_CELLS + cell] = MISSING
+                count += np.uint64(1)
+            cell = slots[slot] * _PAGE_CELLS + (key - shift) % _PAGE + shift
+            if cells[cell] != MISSING:
+                return pages, row
+            cells[cell] = row
     return pages, NO_FAULT
 
 

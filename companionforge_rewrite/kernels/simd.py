@@ -31,20 +31,21 @@ def register_file(triple: str, features: str) -> tuple[int, int]:
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 LANES, REGISTERS = register_file(_TRIPLE, _FEATURES)
+CACHE_LINE = 16  # floats
 
 _INT32 = ir.IntType(32)
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class _VectorType(types.Type):
     def __init__(self, width: int) -> None:
         super().__init__(f"float32x{width}")
         self.llvm = ir.VectorType(ir.FloatType(), width)
 
 
-@extending.register_model(_VectorType)  # type: ignore[untyped-decorator]
-class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
+@extending.register_model(_VectorType)
+class _VectorModel(extending.models.PrimitiveModel):
     def __init__(self, manager: Any, vector: _VectorType) -> None:
-        super().__init__(manager, vector, vector.llvm)
+        super().__init__(manager, vector, vector.llvm)  # type: ignore[no-untyped-call]
 
 
 def _pointer(context: Any, builder: Any, signature: Any, values: Any, vector: Any) -> Any:
@@ -88,6 +89,21 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
         builder.store(values[2], pointer, align=4)
 
     return types.none(array, types.int64, vector), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to bring the cache line at `offset` in."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = _pointer(context, builder, signature, values, _VectorType(1).llvm)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, keep_nearest, as_data = _INT32(0), _INT32(3), _INT32(1)
+        address = builder.bitcast(pointer, cgutils.voidptr_t)
+        builder.call(function, [address, for_reading, keep_nearest, as_data])
+
+    return types.none(array, types.int64), emit
 
 
 @intrinsic
@@ -146,7 +162,7 @@ def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
     return _lanewise(operation, vector)
 
 
-# Adding this rounds a float32 to an integer, and leaves that plus the exponent bias in its low bits.
+# Adding this rounds a float32 to an integer, and leaves that as a biased exponent in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 355 / 512  # so short that its multiples are exact
@@ -190,6 +206,6 @@ def round_up(count: int, multiple: int) -> int:
 @native
 def aligned_zeros(count: int) -> Array:
     """Zeros that start on a cache line, so that no vector of them straddles two."""
-    spare = np.zeros(count + 15, np.float32)
-    start = -np.int64(spare.ctypes.data) % 64 // 4
+    spare = np.zeros(count + CACHE_LINE, np.float32)
+    start = -(np.int64(spare.ctypes.data) // spare.itemsize) % CACHE_LINE
     return spare[start : start + count]

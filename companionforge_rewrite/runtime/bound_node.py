@@ -11,8 +11,6 @@ from companionforge_rewrite.runtime import _shim
 from companionforge_rewrite.runtime.c_api import Pointer
 from companionforge_rewrite.runtime.host import Host
 
-Shape = tuple[int, ...]
-
 _DTYPES = {int(dtype): dtype.numpy() for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED}
 
 
@@ -31,7 +29,7 @@ class BoundNode:
             raise ContractError(f"{node.label}: it has {outputs} outputs, not {wanted}")
 
     def compute(self, context: int) -> None:
-        def allocate(index: int, shape: Shape, dtype: DType) -> Array:
+        def allocate(index: int, shape: tuple[int, ...], dtype: DType) -> Array:
             return np.ndarray(shape, dtype, _shim.output(context, index, shape))
 
         inputs = []

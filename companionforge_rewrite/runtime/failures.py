@@ -4,6 +4,8 @@ import collections
 import contextlib
 import traceback
 
+_MESSAGE_LIMIT = 500  # onnxruntime would cut a long one, and we could not recognise it
+
 # Bounded, because a session of the user's own never claims its failures. Not per thread, because
 # a node may run on another thread than the caller's.
 _unclaimed: collections.deque[tuple[str, BaseException]] = collections.deque(maxlen=256)
@@ -14,7 +16,7 @@ def record(error: BaseException) -> str:
     # The frames' arrays view memory that onnxruntime is about to free.
     traceback.clear_frames(error.__traceback__)
     error.__context__ = None
-    message = traceback.format_exception_only(error)[0].strip()
+    message = traceback.format_exception_only(error)[0][:_MESSAGE_LIMIT].strip()
     _unclaimed.append((message, error))
     return message
 

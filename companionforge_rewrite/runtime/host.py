@@ -5,7 +5,6 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-
 from companionforge_rewrite.runtime import failures
 from companionforge_rewrite.runtime.c_api import RUNTIME_EXCEPTION, Pointer, ffi
 

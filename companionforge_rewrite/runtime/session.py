@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import onnxruntime
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from companionforge_rewrite import registry
 from companionforge_rewrite.errors import ModelError

@@ -1,0 +1,262 @@
+import numpy as np
+import onnx_ir as ir
+import oracles
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from companionforge_rewrite import kernels
+from companionforge_rewrite.errors import ContractError, InputError
+
+INT64 = np.iinfo(np.int64)
+CUBE = (3, 3, 3)
+examples = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+seeds = st.integers(0, 2**32 - 1)
+
+
+def triples(low, high):
+    return st.tuples(*[st.integers(low, high)] * 3)
+
+
+def layer(rows, kernel=CUBE, in_channels=3, out_channels=5, dtype=np.float32):
+    rng = np.random.default_rng(rows)
+    shapes = (rows, in_channels), (out_channels, *kernel, in_channels), (out_channels,)
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def voxels(seed, shape=(2, 5, 6, 7), fill=0.4):
+    rng = np.random.default_rng(seed)
+    return rng.permutation(np.argwhere(rng.random(shape) < fill))
+
+
+def convolve(form, *inputs, **attributes):
+    (output,) = kernels.run("SparseConv3D", form, *inputs, **attributes)
+    return output
+
+
+def assert_convolves(output, operands, neighbours, tolerance=2e-4):
+    wanted = oracles.convolve(*operands, neighbours)
+    assert (output.dtype, output.shape) == (operands[0].dtype, wanted.shape)
+    np.testing.assert_allclose(output.astype(np.float64), wanted, rtol=tolerance, atol=2e-4)
+
+
+def check_coordinate(coords, kernel=CUBE, **attributes):
+    operands = layer(len(coords), kernel)
+    output = convolve("coordinate", *operands, coords, **attributes)
+    assert_convolves(output, operands, oracles.coordinate_neighbours(coords, kernel, **attributes))
+
+
+def check_keyed(keys, queries, steps, grid=(-1,), **attributes):
+    indices = [np.array(values, np.int64) for values in (keys, queries, steps, grid)]
+    indices[0] = indices[0].reshape(len(keys), len(grid))
+    operands = layer(len(keys), (1, 1, len(steps)))
+    output = convolve("keyed", *operands, *indices, **attributes)
+    assert_convolves(output, operands, oracles.keyed_neighbours(*indices, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("in_channels", "out_channels"),
+    [(1, 1), (3, 8), (16, 16), (5, 23), (100, 40), (7, 123), (0, 4), (4, 0)],
+)
+def test_any_channel_count(in_channels, out_channels):
+    coords = voxels(0)
+    operands = layer(len(coords), CUBE, in_channels, out_channels)
+    output = convolve("coordinate", *operands, coords)
+    assert_convolves(output, operands, oracles.coordinate_neighbours(coords, CUBE))
+
+
+@pytest.mark.parametrize(("dtype", "half_ulp"), [("FLOAT16", 2**-11), ("BFLOAT16", 2**-8)])
+def test_halves_are_summed_in_float32_and_rounded_once(dtype, half_ulp):
+    coords = voxels(0)
+    operands = layer(len(coords), in_channels=40, dtype=ir.DataType[dtype].numpy())
+    output = convolve("coordinate", *operands, coords)
+    assert_convolves(output, operands, oracles.coordinate_neighbours(coords, CUBE), half_ulp)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("row", [0, 17, -1])
+def test_a_bad_value_reaches_only_its_neighbours(poison, row):
+    coords = voxels(1)
+    operands = layer(len(coords))
+    operands[0][row, 1] = poison
+    output = convolve("coordinate", *operands, coords)
+    assert np.isfinite(output).any()
+    assert_convolves(output, operands, oracles.coordinate_neighbours(coords, CUBE))
+
+
+def test_a_missing_neighbour_does_not_meet_its_weight():
+    features, weight, bias = layer(1, (1, 1, 2))
+    weight[:, :, :, 1] = np.nan
+    assert np.isfinite(convolve("indexed", features, weight, bias, [[0, -1]])).all()
+
+
+def test_a_kernel_of_no_taps_gives_the_bias():
+    check_coordinate(voxels(0), (3, 0, 3))
+
+
+def test_inputs_may_be_strided_or_read_only():
+    coords = np.asfortranarray(voxels(0))
+    coords.flags.writeable = False
+    check_coordinate(coords)
+
+
+class TestIndexed:
+    @examples
+    @given(
+        seeds,
+        st.sampled_from([0, 1, 40]),
+        st.sampled_from([0, 1, 7, 300]),
+        st.integers(1, 9),
+        st.sampled_from(["none", "first", "last"]),
+        st.sampled_from([np.int32, np.int64]),
+    )
+    def test_matches_the_oracle(self, seed, rows, out_rows, taps, zero_row, dtype):
+        length = rows + (zero_row != "none")
+        table = np.random.default_rng(seed).integers(-rows - 1, length, (out_rows, taps), dtype)
+        operands = layer(rows, (1, taps, 1))
+        output = convolve("indexed", *operands, table, zero_row=zero_row)
+        assert_convolves(output, operands, oracles.indexed_neighbours(table, rows, zero_row))
+
+    def test_any_negative_entry_is_missing(self):
+        operands = layer(2, (1, 1, 2))
+        output = convolve("indexed", *operands, [[INT64.min, 1 - 2**32]])
+        assert_convolves(output, operands, [[None, None]])
+
+    @pytest.mark.parametrize(
+        ("zero_row", "index", "rows"),
+        [("none", 4, 4), ("none", 2**32, 4), ("first", 5, 5), ("last", -6, 5), ("last", 5, 5)],
+    )
+    def test_refuses_the_first_row_out_of_range(self, zero_row, index, rows):
+        table = np.zeros((900, 27), np.int64)
+        table[[300, 301, 800], 5] = index
+        message = f"row 300 of neighbours has index {index}, but there are {rows} rows"
+        with pytest.raises(InputError, match=message):
+            convolve("indexed", *layer(4), table, zero_row=zero_row)
+
+    def test_refuses_another_tap_count(self):
+        with pytest.raises(ContractError, match="weight has 27 taps, but the indices have 26"):
+            convolve("indexed", *layer(4), np.zeros((4, 26), np.int64))
+
+
+class TestKeyed:
+    near_the_limits = st.builds(
+        lambda base, offset: oracles.wrap(base + offset),
+        st.sampled_from([0, 1 << 16, 1 << 48, INT64.min]),
+        st.integers(-20, 20),
+    )
+
+    @examples
+    @given(
+        st.lists(near_the_limits, unique=True, max_size=80),
+        st.lists(near_the_limits, max_size=40),
+        st.lists(near_the_limits, min_size=1, max_size=12),
+    )
+    def test_takes_any_keys_and_wraps_their_sums(self, keys, queries, steps):
+        check_keyed(keys, queries + keys, [*steps, 0, 1, 2, 3])
+
+    def test_takes_widely_strided_keys(self):
+        strides = np.array([1 << 48, 1 << 32, 1 << 16, 1])
+        keys = voxels(0, (2, 6, 6, 20)) @ strides
+        check_keyed(keys, keys, (np.argwhere(np.ones(CUBE)) - 1) @ strides[1:])
+
+    @examples
+    @given(seeds, triples(1, 6), st.sampled_from(["missing", "wrap"]), st.booleans())
+    def test_follows_its_grid(self, seed, grid, outside, negative_taps):
+        rng, size = np.random.default_rng(seed), np.prod(grid)
+        cells = voxels(seed, grid, 0.6)
+        cells -= grid * rng.integers(0, 2, cells.shape)
+        steps = rng.integers(-size if negative_taps else 0, size // 2 + 1, 7)
+        queries = rng.integers(0, 2 * size if outside == "missing" else (size + 1) // 2, 30)
+        check_keyed(cells, queries, steps, grid, outside=outside)
+
+    def test_a_huge_grid_takes_no_memory(self):
+        check_keyed([[-1, -1], [0, 0]], [0], [-1, 0], (2**31, 2**31), outside="wrap")
+
+    @pytest.mark.parametrize(
+        ("keys", "query", "grid", "attributes", "message"),
+        [
+            ([[5], [0], [5]], 0, [-1], {}, "row 2 repeats the key 5 of row 0"),
+            ([[0, 3], [0, -1]], 0, [2, 4], {"outside": "wrap"}, "row 1 repeats the key 3 of row 0"),
+            (
+                [[0, 0], [0, 4]],
+                0,
+                [2, 4],
+                {},
+                r"row 1 of keys is \[0, 4\], outside the grid",
+            ),
+            ([[-3, 0]], 0, [2, 4], {}, r"row 0 of keys is \[-3, 0\], outside"),
+            (
+                [[0]],
+                7,
+                [8],
+                {"outside": "wrap"},
+                "row 1 of queries reads key 8, outside a grid",
+            ),
+            ([[0]], -8, [8], {"outside": "wrap"}, "row 1 of queries reads key -9"),
+            ([[0]], INT64.max, [8], {"outside": "wrap"}, "row 1 of queries reads key 922"),
+            ([[0, 0]], 0, [2**32, 2**31], {}, "not a shape of fewer than"),
+            ([[0, 0]], 0, [-1, -1], {}, r"grid is \[-1, -1\]"),
+            ([[0], [1]], 0, [-1], {"max_rows": 1}, "there are 2 rows, more than max_rows=1"),
+        ],
+    )
+    def test_refusals(self, keys, query, grid, attributes, message):
+        operands = layer(len(keys), (1, 1, 2))
+        with pytest.raises(InputError, match=message):
+            convolve("keyed", *operands, keys, [1, query], [-1, 1], grid, **attributes)
+
+    def test_takes_exactly_max_rows(self):
+        convolve("keyed", *layer(2, (1, 1, 1)), [[0], [1]], [0], [0], [-1], max_rows=2)
+
+
+class TestCoordinate:
+    @examples
+    @given(
+        seeds,
+        triples(1, 4),
+        triples(1, 3),
+        st.none() | triples(-2, 4),
+        st.integers(-1, 3),
+        st.sampled_from([np.int32, np.int64]),
+    )
+    def test_matches_the_oracle(self, seed, kernel, dilation, padding, batch_column, dtype):
+        coords = (voxels(seed, (3, 4, 5, 4)[batch_column < 0 :]) - 2).astype(dtype)
+        attributes = {"dilation": dilation, "padding": padding, "batch_column": batch_column}
+        check_coordinate(coords, kernel, **attributes)
+
+    @pytest.mark.parametrize("rows", [0, 1])
+    def test_few_rows(self, rows):
+        check_coordinate(np.zeros((rows, 4), np.int64))
+
+    def test_many_blocks(self):
+        check_coordinate(voxels(0, (1, 14, 14, 30)))
+
+    @pytest.mark.parametrize("dtype", [np.int32, np.int64])
+    @pytest.mark.parametrize("far_axes", [1, 3])
+    def test_the_ends_of_an_axis_do_not_meet(self, dtype, far_axes):
+        coords = voxels(0, (2, 4, 4, 4), 0.7).astype(dtype)
+        coords[:, -far_axes:] += np.iinfo(dtype).max - 1  # half of them wrap to the other end
+        check_coordinate(coords)
+
+    @pytest.mark.parametrize("origin", [INT64.min, INT64.max - 6])
+    def test_a_cloud_at_the_limits(self, origin):
+        check_coordinate(voxels(0) + origin)
+
+    def test_the_widest_dilation(self):
+        step = 2**31 - 1
+        check_coordinate(voxels(0) * step, dilation=(step, step, step))
+
+    @pytest.mark.parametrize("far", [1, 2**62])
+    def test_refuses_a_repeated_voxel(self, far):
+        coords = [[0, 1, 2, 3], [far] * 4, [0, 1, 2, 4], [0, 1, 2, 3]]
+        with pytest.raises(InputError, match=r"row 3 repeats the voxel \[0, 1, 2, 3\] of row 0"):
+            convolve("coordinate", *layer(4), coords)
+
+    @pytest.mark.parametrize("stray", [[0, 0, 8, 0], [0, 0, 0, -2], [1, 0, 0, 0]])
+    def test_refuses_a_voxel_outside_the_grid(self, stray):
+        coords = [[0, -1, -1, -1], [0, 7, 7, 7], stray]
+        with pytest.raises(InputError, match=r"row 2 of coords is .* outside the grid from lower="):
+            convolve("coordinate", *layer(3), coords, lower=(0, -1, -1, -1), upper=(1, 8, 8, 8))
+
+    def test_refuses_another_row_count(self):
+        with pytest.raises(ContractError, match="coords has 2 rows, but features has 3"):
+            convolve("coordinate", *layer(3), np.eye(2, 4, dtype=np.int64))
