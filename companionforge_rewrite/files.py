@@ -164,6 +164,6 @@ def _write_weights(weights: list[ir.Value], draft: Path) -> Path:
             shape=place.shape,
             name=value.name or "",
             doc_string=source.doc_string,
-            metadata_props=source.metadata_props,
+            metadata_props=dict(source.metadata_props),
         )
     return home

@@ -19,8 +19,13 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
+def bodies(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, and that of each function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in (model.graph, *model.functions.values()):
+    for graph in bodies(model):
         yield from graph.all_nodes()
 
 
@@ -59,7 +64,7 @@ def needed_nodes(graph: ir.Graph) -> set[ir.Node]:
 
 
 def ancestors(values: Sequence[ir.Value], follow: Callable[[ir.Value], bool]) -> list[ir.Node]:
-    """The nodes behind `values`, inputs first, going back only through values that pass `follow`."""
+    """The nodes behind `values`, inputs first, as far back as values pass `follow`."""
     ordered: dict[ir.Node, None] = {}
     stack = [(value, False) for value in reversed(values)]
     while stack:

@@ -108,7 +108,9 @@ def _value(tensor: Tensor) -> ir.Value:
     if isinstance(tensor, ir.Value):
         return tensor
     data = tensor if isinstance(tensor, ir.TensorProtocol) else ir.tensor(np.asarray(tensor))
-    output = ir.Value(type=ir.TensorType(data.dtype), shape=ir.Shape(data.shape), const_value=data)
+    output = ir.Value(
+        type=ir.TensorType(data.dtype), shape=ir.Shape(data.shape.numpy()), const_value=data
+    )
     ir.node("Constant", [], {"value": data}, outputs=[output])
     return output
 

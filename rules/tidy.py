@@ -10,11 +10,12 @@ from companionforge_rewrite import Stage, StagedRule, any_node
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis.terms import Load
 from companionforge_rewrite.analysis.views import viewed
-from companionforge_rewrite.helpers import DOMAIN
+from companionforge_rewrite.graphs import ancestors
+from companionforge_rewrite.registry import DOMAIN
 
 
 def layout(op: Any, out: ir.Value) -> ir.Value | None:
-    """Layout changes after a fused op, most of which undo each other, become at most one of each."""
+    """The layout changes after a fused op, which mostly undo each other, are merged."""
     facts = Facts.of(out)
     axes = facts.axes(out)
     if axes is None or out.dtype is None:
@@ -30,11 +31,13 @@ def layout(op: Any, out: ir.Value) -> ir.Value | None:
 
 def shape(op: Any, out: ir.Value) -> ir.Value | None:
     """The shape of a tensor that fusion did away with is taken from tensors that remain."""
-    facts, node = Facts.of(out), out.producer()
-    assert node is not None
-    measured = node.inputs[0].producer()  # type: ignore[union-attr]
+    facts = Facts.of(out)
+
+    def is_only_measured(value: ir.Value) -> bool:
+        return value is out or value.graph is None or value.producer() in facts.measured_only
+
     sizes = facts.items(out)
-    if measured is None or measured.graph is not None or not sizes:
+    if not sizes or all(node.graph is not None for node in ancestors([out], is_only_measured)):
         return None
     glue = Glue(facts)
     return glue.reshape(glue.vector(sizes), glue.shape(out))

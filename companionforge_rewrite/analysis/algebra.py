@@ -13,8 +13,8 @@ import onnx_ir as ir
 from companionforge_rewrite.analysis.logic import (
     all_,
     any_,
+    cases,
     is_condition,
-    is_fixed,
     never_negative,
     not_,
     select,
@@ -154,12 +154,14 @@ def wrap(expr: Expr, dtype: ir.DataType) -> Expr:
 
 
 def position(index: Expr, size: Expr) -> Expr:
+    if isinstance(index, int):
+        return index if index >= 0 else index + size
     if within(index, size):
         return index
     if within(index + size, size):
         return index + size
-    if isinstance(index, Select) and (is_fixed(index.then) or is_fixed(index.otherwise)):
-        return select(index.condition, position(index.then, size), position(index.otherwise, size))
+    if split := cases(index):
+        return select(split[0], position(split[1], size), position(split[2], size))
     return Position(index, size)
 
 
@@ -240,4 +242,4 @@ def _divides_exactly(dividend: Expr, divisor: Expr, real: ir.DataType) -> bool:
     """Whether flooring a float division of integers cannot be off by one."""
     if isinstance(divisor, Term) or divisor < 1 or divisor != int(divisor):
         return False
-    return max(map(abs, bounds(dividend))) + divisor < 2**real.mantissa_bitwidth
+    return max(map(abs, bounds(dividend))) + divisor < 1 << real.mantissa_bitwidth

@@ -1,9 +1,9 @@
-"""Adding nodes to the working copy, with their facts. Constants stay unread until they are saved."""
+"""Adding nodes to the working copy, with their facts. Weights stay unread until saved."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,9 @@ import numpy.typing as npt
 import onnx_ir as ir
 from onnxscript.rewriter._basics import MatchFailureError
 
-from companionforge_rewrite import ops
 from companionforge_rewrite.analysis.facts import Facts
 from companionforge_rewrite.analysis.operators.site import INTERNAL_DOMAIN, Tensor
-from companionforge_rewrite.analysis.terms import Expr, Index, Term
+from companionforge_rewrite.analysis.terms import Expr, Index, Load, Term, find
 
 
 class Builder(abc.ABC):
@@ -30,12 +29,6 @@ class Builder(abc.ABC):
             raise MatchFailureError("the rank of an operand is unknown", value)
         return shape
 
-    def adopt(self, value: ir.Value) -> ir.Value:
-        """Learn the facts of a value that was made elsewhere, such as by `ops`."""
-        for node in ops.nodes_of(value):
-            self.facts.add_node(node)
-        return value
-
     def node(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         key = (op_type, inputs, *attributes.items())
         if key not in self._made:
@@ -45,13 +38,17 @@ class Builder(abc.ABC):
         return self._made[key]
 
     def idiom(
-        self, name: str, inputs: Iterable[ir.Value], shape: Index, meaning: object
+        self, name: str, operands: Sequence[ir.Value], shape: Index, meaning: object, reads: Index
     ) -> ir.Value:
-        """An internal node that names an idiom. It has the dtype of its first input."""
-        node = ir.node(name, list(map(self.facts.current, inputs)), domain=INTERNAL_DOMAIN)
+        """An internal node that names an idiom. It has the dtype of its first operand.
+
+        The values in the formulas `reads` follow as inputs, which keeps them in the graph.
+        """
+        indices = (self.facts.current(e.value) for e in find(Load, *reads) if e.is_data())
+        node = ir.node(name, [*operands, *dict.fromkeys(indices)], domain=INTERNAL_DOMAIN)
         output = node.outputs[0]
         output.meta["meaning"] = meaning
-        self.facts.declare(output, Tensor(node.inputs[0].dtype, shape))  # type: ignore[union-attr]
+        self.facts.declare(output, Tensor(operands[0].dtype, shape))
         return output
 
     def constant(self, tensor: ir.TensorProtocol) -> ir.Value:

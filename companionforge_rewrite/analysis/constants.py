@@ -19,7 +19,9 @@ MAX_FOLDED = 2**16
 
 def constant_value(tensor: ir.TensorProtocol) -> ir.Value:
     """A value that is in no graph."""
-    return ir.Value(type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+    return ir.Value(
+        type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+    )
 
 
 def closed_form(value: ir.Value) -> Callable[[Index], Expr] | None:
@@ -27,21 +29,23 @@ def closed_form(value: ir.Value) -> Callable[[Index], Expr] | None:
     tensor = value.const_value
     if tensor is None or tensor.size == 0 or tensor.dtype == ir.DataType.STRING:
         return None
-    array = tensor.numpy()
+    array: npt.NDArray[Any] = tensor.numpy()
     if array.dtype.kind == "c":
         return None
-    first = array.flat[0]
+    first: Any = array.flat[0]
     if first == array.flat[-1] == array.flat[array.size // 2] and (array == first).all():
         return lambda _: number(first)
-    if array.dtype.kind not in "iu" or int(array.max()) - int(array.min()) >= 2**62:
+    if array.dtype.kind not in "iu" or array.max().item() - array.min().item() >= 2**62:
         return None
     steps = []
     for axis, size in enumerate(array.shape):
         differences = np.diff(array.astype(np.int64, copy=False), axis=axis)
-        steps.append(int(differences.flat[0]) if size > 1 else 0)
+        steps.append(differences.item(0) if size > 1 else 0)
         if (differences != steps[-1]).any():
             return None
-    return lambda index: int(first) + total(i * step for i, step in zip(index, steps, strict=True))
+    return lambda index: (
+        number(first) + total(i * step for i, step in zip(index, steps, strict=True))
+    )
 
 
 def fold(
@@ -54,7 +58,7 @@ def fold(
     feeds = {name: array for name, array in zip(proto.input, inputs, strict=True) if name}
     try:
         with np.errstate(all="ignore"):
-            outputs = ReferenceEvaluator(proto, opsets=dict(opsets)).run(None, feeds)
+            outputs: Any = ReferenceEvaluator(proto, opsets=dict(opsets)).run(None, feeds)
     except Exception:  # it raises all kinds; the node then stays opaque, which is safe
         return None
     return list(outputs) if all(isinstance(o, np.ndarray | np.generic) for o in outputs) else None

@@ -21,7 +21,7 @@ def static_shape(axes: Sequence[Expr]) -> tuple[int, ...] | None:
 
 
 def can_evaluate(expr: Expr) -> bool:
-    if t.reads_data(expr) or t.find(t.Size, expr) or t.find(t.Sum, expr):
+    if t.reads_data(expr) or any(isinstance(e, t.Size | t.Sum) for e in t.find(t.Term, expr)):
         return False
     return all(operation.op in FLOAT_OPS for operation in t.find(t.Apply, expr))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable
@@ -24,7 +25,8 @@ from companionforge_rewrite.analysis.transform import load, transform
 T = TypeVar("T")
 
 MAX_ITEMS = 32
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# Their inputs alone do not determine their results.
+_UNPREDICTABLE = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan", "Sequence")
 
 
 class Source(enum.IntEnum):
@@ -45,8 +47,11 @@ class Facts:
         self._tensors: dict[ir.Value, Tensor] = {}
         self._sources: dict[ir.Value, Source] = {}
         self._order: dict[ir.Value, int] = {}
-        self._owners: dict[Expr, tuple[ir.Value, int]] = {}
+        self._owners: dict[Expr, ir.Value] = {}
+        self.measured_only: set[ir.Node] = set()  # nodes of whose results only shapes are needed
         self._replacements: dict[ir.Value, ir.Value] = {}
+        self._by_contents: dict[Hashable, ir.Value] = {}
+        self._twins: dict[ir.Value, ir.Value] = {}  # equal constants read as the first of them
         self._memory: dict[Hashable, Any] = {}
 
     @staticmethod
@@ -58,10 +63,12 @@ class Facts:
     def add_input(self, value: ir.Value) -> None:
         """Learn of a graph input or an initializer."""
         if (tensor := value.const_value) is not None:
-            self.declare(value, Tensor(tensor.dtype, tensor.shape.numpy()), Source.CONSTANTS)
+            self.declare(value, Tensor(tensor.dtype, tuple(tensor.shape.numpy())), Source.CONSTANTS)
             if tensor.dtype.is_integer() and 1 < tensor.size <= constants.MAX_FOLDED:
                 array = tensor.numpy()
                 value.meta["bounds"] = int(array.min()), int(array.max())
+                contents = (tensor.dtype, array.shape, array.tobytes())
+                self._twins[value] = self._by_contents.setdefault(contents, value)
         else:
             self.declare(value, inferred.declared(self.sizes, value))
 
@@ -87,8 +94,8 @@ class Facts:
             if not tensor.dtype.is_floating_point():
                 source = min(source, Source.INDICES)
         self._sources[value] = source
-        for axis, size in enumerate(tensor.shape or ()):
-            self._owners.setdefault(size, (value, axis))
+        for size in tensor.shape or ():
+            self._owners.setdefault(size, value)
         self.publish(value)
 
     def table(self, array: npt.NDArray[Any], *index: Expr) -> Expr:
@@ -124,13 +131,9 @@ class Facts:
         return inferred.infer(site, self.opsets)
 
     def _source_of(self, node: ir.Node) -> Source:
-        if (
-            node.domain
-            or node.op_type.startswith(_RANDOM)
-            or node.op_type in ("If", "Loop", "Scan")
-        ):
-            if (node.domain, node.op_type) not in DESCRIPTIONS:
-                return Source.FEATURES
+        may_vary = node.domain or node.op_type.startswith(_UNPREDICTABLE)
+        if may_vary and (node.domain, node.op_type) not in DESCRIPTIONS:
+            return Source.FEATURES
         inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
         source = max((self._sources[v] for v in inputs if v), default=Source.FEATURES)
         return min(source, Source.SIZES) if node.op_type in ("Shape", "Size") else source
@@ -153,8 +156,8 @@ class Facts:
             folded = constants.constant_value(ir.tensor(np.asarray(array)))
             self.add_input(folded)
             tensor = Tensor(
-                value.dtype or folded.dtype, array.shape, lambda i, v=folded: load(v, i)
-            )  # type: ignore[misc]
+                value.dtype or folded.dtype, array.shape, functools.partial(load, folded)
+            )
             self.declare(value, tensor, Source.CONSTANTS)
         return outputs is not None
 
@@ -171,8 +174,10 @@ class Facts:
 
     def consumers(self, value: ir.Value) -> list[ir.Node]:
         """The nodes that still need a value's contents, not just its shape."""
-        users = value.consumers()
-        return [n for n in users if n.graph is not None and n.op_type not in ("Shape", "Size")]
+        users = (
+            n for n in value.consumers() if n.graph is not None and n not in self.measured_only
+        )
+        return [node for node in users if node.op_type not in ("Shape", "Size")]
 
     def is_private(self, value: ir.Value) -> bool:
         """Whether one node alone needs it."""
@@ -189,8 +194,8 @@ class Facts:
         """A number that is greater than those of the values it was computed from."""
         return self._order.get(value, len(self._order))
 
-    def owner(self, size: Expr) -> tuple[ir.Value, int] | None:
-        """The earliest value and axis of this size."""
+    def owner(self, size: Expr) -> ir.Value | None:
+        """The earliest value with an axis of this size."""
         return self._owners.get(size)
 
     def current(self, value: ir.Value) -> ir.Value:
@@ -243,7 +248,10 @@ class Facts:
         value = element.value
         if value.const_value is not None:
             formula = self.remember(value, lambda: constants.closed_form(value))
-            return None if formula is None else formula(element.index)
+            if formula is not None:
+                return formula(element.index)
+            twin = self._twins.get(value, value)
+            return None if twin is value else load(twin, element.index)
         node, describe = value.producer(), self._tensors[value].element
         try:
             found = None if describe is None else describe(element.index)

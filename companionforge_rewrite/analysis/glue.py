@@ -35,6 +35,8 @@ class Glue(Builder):
     def tensor(self, expr: Expr, axes: Sequence[Expr], dtype: ir.DataType) -> ir.Value:
         """The tensor of `expr` over some variables, where a 0 stands for an axis of length 1."""
         axes = tuple(axes)
+        if not t.variables(expr) <= set(axes):
+            raise MatchFailureError("an operand varies along more axes than the fused op allows")
         self._near += [load.value for load in t.find(t.Load, expr) if load.reads_data]
         if can_evaluate(expr) and static_shape(axes) is not None:
             value = self._evaluated(expr, axes, dtype)
@@ -45,6 +47,11 @@ class Glue(Builder):
         self.facts.publish(value)
         return value
 
+    def like(self, value: ir.Value, expr: Expr, axes: Sequence[Expr]) -> ir.Value:
+        """`tensor`, in the dtype of `value`."""
+        assert value.dtype is not None
+        return self.tensor(expr, axes, value.dtype)
+
     def stack(self, exprs: Sequence[Expr], axes: Sequence[Expr], dtype: ir.DataType) -> ir.Value:
         """Formulas side by side along a new last axis."""
         column = variable("column", len(exprs))
@@ -53,15 +60,11 @@ class Glue(Builder):
         return self.concat([self.tensor(expr, (*axes, 0), dtype) for expr in exprs], len(axes))
 
     def vector(self, items: Sequence[Expr]) -> ir.Value:
-        if any(isinstance(item, t.Term) for item in items):
+        if not all(isinstance(item, int) for item in items):
             return self.stack(items, (), INT64)
-        return self.integers([as_int64(int(item)) for item in items])
+        return self.integers([as_int64(item) for item in items if isinstance(item, int)])
 
     def _evaluated(self, expr: Expr, axes: Index, dtype: ir.DataType) -> ir.Value:
-        if isinstance(expr, t.Load) and expr.value.graph is not None and expr.value.dtype == dtype:
-            shape = self.shape(expr.value)
-            if shape == extents(axes) and flatten(expr.index, shape) == flatten(axes, shape):
-                return expr.value  # the user's own weight is already in this layout
         return self.lazy_constant(lambda: evaluate(expr, axes), dtype, extents(axes))
 
     def _build(self, expr: Expr, axes: Index, dtype: ir.DataType) -> ir.Value:
@@ -82,6 +85,10 @@ class Glue(Builder):
         def fold(op_type: str, parts: Sequence[ir.Value]) -> ir.Value:
             return functools.reduce(functools.partial(self.node, op_type), parts)
 
+        def times(factors: t.Monomial, count: int) -> ir.Value:
+            coefficient = [] if count == 1 and factors else [of(as_int64(count))]
+            return fold("Mul", [*map(of, factors), *coefficient])
+
         match expr:
             case t.Load():
                 return self._read(expr, axes)
@@ -91,8 +98,7 @@ class Glue(Builder):
                 count = self.node("Range", *(self._build(e, (), INT64) for e in (0, extent, 1)))
                 return self.reshape(count, [extent if axis == expr else 1 for axis in axes])
             case t.Poly(summands):
-                factors = ([*m, as_int64(n)] if n != 1 or not m else m for m, n in summands)
-                return fold("Add", [fold("Mul", list(map(of, each))) for each in factors])
+                return fold("Add", [times(factors, count) for factors, count in summands])
             case t.Wrap(operand, narrow):
                 return self.cast(of(operand), narrow)
             case t.Position(operand, size):
@@ -121,8 +127,11 @@ class Glue(Builder):
 
     def _read(self, element: t.Load, axes: Index) -> ir.Value:
         value, index = self.facts.current(element.value), element.index
-        if value.const_value is not None and value.graph is None:
-            value = self.constant(value.const_value)
+        if value.const_value is not None:
+            # A copy, as it may be one of another subgraph, or of none.
+            value = self.lazy_constant(
+                value.const_value.numpy, value.const_value.dtype, self.shape(value)
+            )
         shape = self.shape(value)
         if (runs := runs_of(index, shape)) is not None:
             return take(self, value, runs, axes)
@@ -136,23 +145,19 @@ class Glue(Builder):
                     source = take(self, value, runs, tuple(whole if a in own else a for a in axes))
                     rows = digit.operand if isinstance(digit, t.Position) else digit
                     picks = self.tensor(rows, tuple(own), INT64)
-                    return self.node("Gather", source, picks, axis=axes.index(*own))
+                    return self.node("Gather", source, picks, axis=axes.index(next(iter(own))))
         places = self._build(flatten(index, shape), axes, INT64)
         return self.node("Gather", self.reshape(value, [t.product(shape)]), places)
 
     def _size(self, size: t.Size) -> ir.Value:
-        if size in self.facts.sizes.computed_from:
+        owner = next((value for value in self._near if size in self.shape(value)), None)
+        if owner is None and size in self.facts.sizes.computed_from:
             return self._build(self.facts.sizes.computed_from[size], (), INT64)
-        for value in self._near:
-            if size in (shape := self.facts.shape(value) or ()):
-                owner = value, shape.index(size)
-                break
-        else:
-            owner = self.facts.owner(size)  # type: ignore[assignment]
+        owner = owner or self.facts.owner(size)
         if owner is None:
             raise MatchFailureError("no tensor has an axis of a size that the layer needs")
-        sizes = self.node("Shape", self.facts.current(owner[0]))
-        return self.node("Gather", sizes, self.integers([owner[1]]))
+        sizes = self.node("Shape", self.facts.current(owner))
+        return self.node("Gather", sizes, self.integers([self.shape(owner).index(size)]))
 
 
 def natural_dtype(expr: Expr) -> ir.DataType:

@@ -118,8 +118,8 @@ def at_least_zero(expr: Expr) -> Expr:
         return 1
     if never_negative(-expr - 1):
         return 0
-    if (split := _by_case(expr, at_least_zero)) is not None:
-        return split
+    if split := cases(expr):
+        return choose(split[0], at_least_zero(split[1]), at_least_zero(split[2]))
     parts = dict(monomials(expr))
     constant = parts.pop((), 0)
     if all(len(monomial) == 1 and is_condition(monomial[0]) for monomial in parts):
@@ -147,8 +147,8 @@ def is_zero(expr: Expr) -> Expr:
         return not_(expr)
     if isinstance(expr, Wrap) and max(map(abs, bounds(expr.operand))) < 2**expr.dtype.bitwidth:
         return is_zero(expr.operand)
-    if (split := _by_case(expr, is_zero)) is not None:
-        return split
+    if split := cases(expr):
+        return choose(split[0], is_zero(split[1]), is_zero(split[2]))
     return IsZero(expr if monomials(expr)[-1][1] > 0 else -expr)
 
 
@@ -167,13 +167,12 @@ def piecewise(at: Expr, starts: Sequence[Expr], piece: Callable[[int], Expr]) ->
     return among(0, len(starts))
 
 
-def _by_case(expr: Expr, test: Callable[[Expr], Expr]) -> Expr | None:
-    """Test both outcomes of a choice with a fixed arm, such as a row or -1."""
+def cases(expr: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """Read `expr` as a choice with a fixed arm, such as a row or -1, whose outcomes go apart."""
     for monomial, count in monomials(expr):
         match monomial:
             case (Select(condition, then, otherwise) as choice,):
                 rest = expr - choice * count
                 if is_fixed(rest) and (is_fixed(then) or is_fixed(otherwise)):
-                    outcomes = test(rest + then * count), test(rest + otherwise * count)
-                    return choose(condition, *outcomes)
+                    return condition, rest + then * count, rest + otherwise * count
     return None

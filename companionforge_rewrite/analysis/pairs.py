@@ -26,7 +26,7 @@ def expand_pairwise(facts: Facts, expr: Expr, first: Var, second: Var) -> Expr:
 
 
 def equalities(condition: Expr, row: Var) -> list[tuple[Expr, Expr]] | None:
-    """Write a condition as `key(row) == query` for some keys, and queries that are free of `row`."""
+    """Write a condition as `key(row) == query` for some keys, and queries free of `row`."""
     found = []
     for part in conjuncts(condition):
         if not isinstance(part, IsZero):

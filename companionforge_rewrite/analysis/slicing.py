@@ -48,7 +48,7 @@ def take(builder: Builder, value: ir.Value, runs: list[Run], axes: Index) -> ir.
     """The view, with one axis for each of `axes`. Those that it does not use have length 1."""
     used = [run.axis for run in runs]
     cuts = [(number, run) for number, run in enumerate(runs) if run.length != run.size]
-    order = [used.index(axis) for axis in axes if axis in used]  # type: ignore[arg-type]
+    order = [used.index(axis) for axis in axes if axis in used]
     if cuts or order != sorted(order):
         value = builder.reshape(value, [run.size for run in runs])
     if cuts:

@@ -53,7 +53,7 @@ class Term(metaclass=_Interned):
     """The base of all terms. Subclasses list their fields as annotations."""
 
     def __init_subclass__(cls) -> None:
-        cls.__match_args__ = tuple(cls.__annotations__)  # type: ignore[attr-defined,misc]
+        cls.__match_args__ = tuple(cls.__annotations__)  # type: ignore[assignment,misc]
 
     def __init__(self, args: tuple[Any, ...], serial: int) -> None:
         self.__dict__.update(zip(self.__match_args__, args, strict=True))
@@ -77,6 +77,8 @@ class Term(metaclass=_Interned):
         return None
 
     def __add__(self, other: Expr) -> Expr:
+        if other == 0:
+            return self
         return total((self, other))
 
     __radd__ = __add__
@@ -310,7 +312,7 @@ class Sum(Term):
 
 @dataclass(frozen=True)
 class Table:
-    """Rows that can be found by key. `grid` bounds each digit of the key, if a tensor holds them."""
+    """Rows that can be found by key. If a tensor holds them, `grid` is its shape."""
 
     row: Var
     keys: Index

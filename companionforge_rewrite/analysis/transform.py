@@ -110,13 +110,20 @@ def _replaced(args: tuple[Any, ...], done: Mapping[Term, Expr]) -> tuple[Any, ..
     )
 
 
-def substitute(expr: Expr, replacements: Mapping[Any, Expr]) -> Expr:
-    """Put expressions in place of terms. Keys that are numbers (axes of length 1) are ignored."""
+def substitution(replacements: Mapping[Any, Expr]) -> Callable[[Expr], Expr]:
+    """A function that puts expressions in place of terms, and shares its work between calls.
+
+    Keys that are numbers, as the variables of axes of length 1 are, are ignored.
+    """
     done: dict[Term, Expr] = {k: v for k, v in replacements.items() if isinstance(k, Term)}
     if all(isinstance(term, t.Var) for term in done):
         replaced = frozenset(done)
-        return transform(expr, done, skip=lambda term: replaced.isdisjoint(term.variables))
-    return transform(expr, done)
+        return lambda expr: transform(expr, done, skip=lambda e: replaced.isdisjoint(e.variables))
+    return lambda expr: transform(expr, done)
+
+
+def substitute(expr: Expr, replacements: Mapping[Any, Expr]) -> Expr:
+    return substitution(replacements)(expr)
 
 
 def assume(conditions: Iterable[Expr], expr: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""Plain onnxscript rules, run on the model itself by onnxscript, behind guards against its faults."""
+"""Plain onnxscript rules, run on the model itself, behind guards against the matcher's faults."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from companionforge_rewrite import ops
 from companionforge_rewrite.engine.editing import Names, remove_unused
 from companionforge_rewrite.engine.rule import root_of
 from companionforge_rewrite.errors import RuleError
-from companionforge_rewrite.graphs import all_nodes, ancestors, needed_nodes
+from companionforge_rewrite.graphs import all_nodes, ancestors, bodies, needed_nodes
 from companionforge_rewrite.report import Layer
 
 # A rule that fires this often for each node of the model is matching its own output.
@@ -64,7 +64,7 @@ class _Guarded:
 
 
 def _constants_hold(match: MatchResult) -> bool:
-    """Whether the pattern's constants cannot be overridden, and its integers are matched exactly."""
+    """Whether no caller can override the pattern's constants, and its integers match exactly."""
     for pattern, value in match.value_bindings.items():
         if isinstance(pattern, Constant):
             assert value.const_value is not None
@@ -96,7 +96,7 @@ def apply_bare_rules(model: ir.Model, rules: Sequence[RewriteRule], **options: A
     guarded.remove_unused_nodes = False
     needed = needed_nodes(model.graph)
     if guarded.apply_to_model(model, **options):
-        for graph in (model.graph, *model.functions.values()):
+        for graph in bodies(model):
             graph.sort()
         remove_unused(model.graph, needed)
     return log

@@ -53,9 +53,13 @@ def remove_unused(graph: ir.Graph, needed_before: set[ir.Node]) -> None:
         node.graph.remove(node)
         for slot, value in enumerate(node.inputs):
             node.replace_input_with(slot, None)
-            if value is not None and value.is_initializer() and not value.uses():
-                if not (value.is_graph_input() or value.is_graph_output()):
-                    del value.graph.initializers[value.name]  # type: ignore[union-attr,arg-type]
+            if value is not None and value.graph is not None and _is_spare_initializer(value):
+                del value.graph.initializers[str(value.name)]
+
+
+def _is_spare_initializer(value: ir.Value) -> bool:
+    is_interface = value.is_graph_input() or value.is_graph_output()
+    return value.is_initializer() and not is_interface and not value.uses()
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:

@@ -77,7 +77,7 @@ def _fuse(
     ]
     # Each node of a layer's tail may have been refused for the same cause.
     misses = {
-        (refusal.culprit or refusal.node, refusal.reason): Miss(
+        (refusal.culprit, refusal.reason): Miss(
             refusal.rule, anchor.name or "", anchor.op_type, refusal.reason
         )
         for refusal in outcome.refusals

@@ -20,7 +20,7 @@ from companionforge_rewrite.registry import DOMAIN
 def splice(
     model: ir.Model, copy: WorkingCopy, wanted: Set[ir.Node], *, lazy: bool
 ) -> dict[ir.Node, ir.Node]:
-    """Replace each value that a `wanted` node now computes. Return the new nodes by their models."""
+    """Replace each value that a `wanted` node now computes. Return the copy of each node used."""
     regions = {user: _region(copy, value) for user, value in copy.replaced.items()}
     regions = {
         user: nodes

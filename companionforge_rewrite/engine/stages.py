@@ -24,7 +24,7 @@ class Refusal:
     rule: str
     reason: str
     node: ir.Node
-    culprit: ir.Node | None
+    culprit: ir.Node | ir.Value
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,8 @@ class Outcome:
     ) -> None:
         """Serve as onnxscript's tracer, through which a rewrite's reason arrives."""
         if status == MatchStatus.REPLACEMENT_FAILED and match.reason:
-            sources = match.failure_nodes_and_values
-            culprits = (s if isinstance(s, ir.Node) else s.producer() for s in sources)
-            self.refusals.append(Refusal(str(rule), match.reason, node, next(culprits, None)))
+            culprit = next(iter(match.failure_nodes_and_values), node)
+            self.refusals.append(Refusal(str(rule), match.reason, node, culprit))
 
 
 class _Sweep:
@@ -69,7 +68,7 @@ class _Sweep:
             if generation == MAX_GENERATIONS:
                 raise RuleError(f"rule {rule} keeps matching its own output")
             for initializer in change.new_initializers:
-                constant = ir.node("Constant", [], {"value": initializer.const_value})  # type: ignore[dict-item]
+                constant = ir.node("Constant", [], {"value": initializer.const_value})
                 initializer.replace_all_uses_with(constant.outputs[0])
             new = self._copy.replace(node, change.match.outputs, change.new_outputs)
             if rule.stage in (Stage.FUSE, Stage.TIDY):
@@ -93,7 +92,7 @@ def run_stages(copy: WorkingCopy, rules: Sequence[StagedRule], progress: Progres
 
     # Facts are learned on the way, so that later nodes are described by the canonical ones.
     sweep(Stage.CANONICALISE, copy.learn(), len(copy.anchor))
-    copy.facts.publish_all()
+    copy.settle()
     for stage in (Stage.LIFT, Stage.FUSE, Stage.TIDY):
         if stage == Stage.TIDY:
             if not outcome.fusions:

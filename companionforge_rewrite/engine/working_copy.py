@@ -56,6 +56,13 @@ class WorkingCopy:
             self.facts.add_node(node)
             yield node
 
+    def settle(self) -> None:
+        """Record what can be known only once every node has been learned."""
+        self.facts.publish_all()
+        for node in list(self.model.graph.all_nodes())[::-1]:
+            if not self._is_in_use(node):
+                self.facts.measured_only.add(node)
+
     def replace(
         self, root: ir.Node, old: Sequence[ir.Value], new: Sequence[ir.Value]
     ) -> list[ir.Node]:
@@ -82,8 +89,10 @@ class WorkingCopy:
 
     def _remove_if_unused(self, node: ir.Node) -> bool:
         """A Shape node may still ask after what is removed; the tidy stage sees to that."""
-        in_use = any(v.is_graph_output() or self.facts.consumers(v) for v in node.outputs)
-        if node.graph is None or in_use:
+        if node.graph is None or self._is_in_use(node):
             return False
         node.graph.remove(node)
         return True
+
+    def _is_in_use(self, node: ir.Node) -> bool:
+        return any(v.is_graph_output() or self.facts.consumers(v) for v in node.outputs)

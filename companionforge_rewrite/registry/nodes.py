@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from companionforge_rewrite.errors import ContractError
+from companionforge_rewrite.graphs import bodies
 from companionforge_rewrite.registry.catalogue import check_import, lookup
 from companionforge_rewrite.registry.spec import (
     DOMAIN,
@@ -35,7 +36,7 @@ def build_node(
     except ContractError as error:
         raise ContractError(f"{op.name}: {error}") from None
     present = {key: value for key, value in attributes.items() if value is not None}
-    outputs = [ir.val(None, dtype, shape) for dtype, shape in types]  # type: ignore[arg-type]
+    outputs = [ir.val(None, dtype, shape) for dtype, shape in types]
     return ir.node(
         op.name,
         inputs,
@@ -62,7 +63,7 @@ def infer_node(node: ir.Node, version: int = VERSION) -> list[TensorType]:
 
 def check_model(model: ir.Model) -> None:
     """Check every `com.companionforge` node, in subgraphs and functions too."""
-    for graph in (model.graph, *model.functions.values()):
+    for graph in bodies(model):
         version = graph.opset_imports.get(DOMAIN)
         if version is not None:
             check_import(version)

@@ -2,7 +2,7 @@
 
 import atexit
 import functools
-import os
+import itertools
 from collections.abc import Iterable, Sequence
 
 import onnx
@@ -47,7 +47,9 @@ def _schema(op: Op) -> OpSchema:
         attributes=[
             *(OpSchema.Attribute(n, OpSchema.AttrType.STRING, doc) for n, doc in strings.items()),
             *(
-                OpSchema.Attribute(name, OpSchema.AttrType(a.type.value), a.doc, required=False)
+                OpSchema.Attribute(
+                    name, getattr(OpSchema.AttrType, a.type.name), a.doc, required=False
+                )
                 for name, a in declared.items()
             ),
         ],
@@ -62,7 +64,8 @@ def _type_names(dtypes: Iterable[ir.DataType]) -> list[str]:
 
 def _parameters(signatures: Sequence[Sequence[Operand]]) -> list[OpSchema.FormalParameter]:
     """The operands that all forms start with, then one variadic parameter for the rest."""
-    shared = os.path.commonprefix([[operand.name for operand in s] for s in signatures])
+    places = zip(*signatures, strict=False)
+    shared = list(itertools.takewhile(lambda place: len({o.name for o in place}) == 1, places))
     parameters = [
         OpSchema.FormalParameter(o.name, "T" if o.dtypes == FLOATS else "I", o.doc)
         for o in signatures[0][: len(shared)]

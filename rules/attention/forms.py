@@ -17,7 +17,7 @@ from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.registry import INT32_RANGE, INTEGERS
 
 from ..coords import coords_behind
-from .masked import Groups
+from .grouped import Groups
 
 
 def _grouped_attention(op: Any, q: Any, k: Any, v: Any) -> Any:
@@ -37,8 +37,8 @@ def _fuse(q: ir.Value, k: ir.Value, v: ir.Value, groups: Groups, /, **windows: A
         k,
         v,
         scale=groups.scale,
-        mask_value=groups.mask_value,
-        mask_mode=groups.mask_mode,
+        mask_value=groups.mask.value,
+        mask_mode=groups.mask.mode,
         **windows,
     )
 

@@ -14,6 +14,7 @@ from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.logic import not_
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.views import behind_views, unfold
+from companionforge_rewrite.registry import FLOATS
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class Mask:
 
 @dataclass(frozen=True)
 class Scores:
-    """`scale * sum over channel of first * second`, under some masks."""
+    """`scale * sum over channel of query * key`, under some masks."""
 
     channel: Expr
-    first: Expr
-    second: Expr
+    query: Expr
+    key: Expr
     scale: float = 1.0
     masks: tuple[Mask, ...] = ()
 
@@ -41,6 +42,12 @@ class Scores:
 
     def masked(self, mask: Mask) -> Scores:
         return replace(self, masks=(*self.masks, mask))
+
+    def with_query_first(self, facts: Facts, other: t.Var) -> Scores:
+        """Tell the factors apart by the row that is attended to, and take the scale off them."""
+        factors = sorted((self.query, self.key), key=lambda factor: other in t.variables(factor))
+        (query, first), (key, second) = (_unscaled(facts, factor) for factor in factors)
+        return replace(self, query=query, key=key, scale=self.scale * first * second)
 
 
 def scaling(term: Expr | None) -> tuple[Expr, float] | None:
@@ -70,7 +77,9 @@ def read_scores(term: Expr, softmax: ir.Value) -> Scores:
             return Scores(channel, first, second)
         case t.Apply("Mul", _, (t.Load() as first, t.Load() as second)):
             return Scores(0, first, second)
-        case t.Apply("Cast", _, (scores,)) | t.Apply("Add", _, (scores, 0) | (0, scores)):
+        case t.Apply("Cast", dtype, (scores,)) if dtype in FLOATS:
+            return read_scores(scores, softmax)
+        case t.Apply("Add", _, (scores, 0) | (0, scores)):
             return read_scores(scores, softmax)
         case t.Select(keep, scores, int() | float() as value):
             return read_scores(scores, softmax).masked(Mask(keep, value, "fill"))
@@ -86,7 +95,7 @@ def read_scores(term: Expr, softmax: ir.Value) -> Scores:
     raise MatchFailureError("the scores are more than scaled dot products and a mask", softmax)
 
 
-def unscaled(facts: Facts, element: Expr) -> tuple[Expr, float]:
+def _unscaled(facts: Facts, element: Expr) -> tuple[Expr, float]:
     """An element without the constant factors on it, and their product."""
     factor = 1.0
     while isinstance(element := behind_views(facts, element), t.Load):

@@ -22,7 +22,7 @@ def optional_inputs(node: ir.Node, count: int) -> list[Any]:
 
 
 @rule("canonical.gemm", Stage.CANONICALISE, any_node("Gemm"))
-def gemm(op: Any, out: ir.Value) -> ir.Value | None:
+def gemm(op: Any, out: ir.Value) -> Any:
     """Gemm(a, b, c) = a @ b + c"""
     node = node_of(out)
     a, b, c = optional_inputs(node, 3)
@@ -30,40 +30,40 @@ def gemm(op: Any, out: ir.Value) -> ir.Value | None:
         return None
     a = op.Transpose(a, perm=[1, 0]) if node.attributes.get_int("transA") else a
     b = op.Transpose(b, perm=[1, 0]) if node.attributes.get_int("transB") else b
-    return op.MatMul(a, b) if c is None else op.Add(op.MatMul(a, b), c)  # type: ignore[no-any-return]
+    return op.MatMul(a, b) if c is None else op.Add(op.MatMul(a, b), c)
 
 
 @rule("canonical.clip", Stage.CANONICALISE, any_node("Clip"))
-def clip(op: Any, out: ir.Value) -> ir.Value | None:
+def clip(op: Any, out: ir.Value) -> Any:
     """Clip(x, low, high) = Min(Max(x, low), high)"""
     x, low, high = optional_inputs(node_of(out), 3)
     x = x if low is None else op.Max(x, low)
-    return x if high is None else op.Min(x, high)  # type: ignore[no-any-return]
+    return x if high is None else op.Min(x, high)
 
 
 @rule("canonical.sum", Stage.CANONICALISE, any_node("Sum"))
-def variadic_sum(op: Any, out: ir.Value) -> ir.Value:
+def variadic_sum(op: Any, out: ir.Value) -> Any:
     """Sum(a, b, c) = a + b + c"""
-    return functools.reduce(op.Add, node_of(out).inputs)  # type: ignore[no-any-return]
+    return functools.reduce(op.Add, node_of(out).inputs)
 
 
 @rule("canonical.dropout", Stage.CANONICALISE, any_node("Dropout"))
-def dropout(op: Any, out: ir.Value) -> ir.Value | None:
+def dropout(op: Any, out: ir.Value) -> Any:
     """Dropout(x) = x, outside training"""
     x, _, training = optional_inputs(node_of(out), 3)
     if training is not None and Facts.of(out).items(training) != (0,):
         return None
-    return x  # type: ignore[no-any-return]
+    return x
 
 
 @rule("canonical.compress", Stage.CANONICALISE, any_node("Compress"))
-def compress(op: Any, out: ir.Value) -> ir.Value:
+def compress(op: Any, out: ir.Value) -> Any:
     """Compress(x, keep) = x[NonZero(keep)]"""
     node = node_of(out)
     (x, keep), axis = node.inputs, node.attributes.get_int("axis")
     flat = Glue(Facts.of(out)).integers([-1])
     places = op.Reshape(op.NonZero(keep), flat)
-    return op.Gather(op.Reshape(x, flat) if axis is None else x, places, axis=axis or 0)  # type: ignore[no-any-return]
+    return op.Gather(op.Reshape(x, flat) if axis is None else x, places, axis=axis or 0)
 
 
 RULES = [gemm, clip, variadic_sum, dropout, compress]

@@ -44,7 +44,7 @@ def kernel_weight(
     if list(order) != sorted(order):
         out, tap, channel = (variable(f"w{axis}", size) for axis, size in enumerate(shape))
         element = t.Load(weight, (out, glue.facts.table(np.array(order), tap), channel))
-        weight = glue.tensor(element, (out, tap, channel), weight.dtype)  # type: ignore[arg-type]
+        weight = glue.like(weight, element, (out, tap, channel))
     return glue.reshape(weight, (shape[0], *(kernel or (shape[1], 1, 1)), shape[2]))
 
 
@@ -65,4 +65,4 @@ def features_of(glue: Glue, features: ir.Value, table: t.Table) -> ir.Value:
     if never_negative(table.row.extent - rows - 1):
         raise MatchFailureError("there are more keys than rows of features", features)
     channel = variable("channel", channels)
-    return glue.tensor(t.Load(features, (row, channel)), (row, channel), features.dtype)  # type: ignore[arg-type]
+    return glue.like(features, t.Load(features, (row, channel)), (row, channel))

@@ -8,7 +8,7 @@ grid, and nothing where it is outside.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -19,7 +19,7 @@ from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import unwrap, variable
 from companionforge_rewrite.analysis.logic import conjuncts
 from companionforge_rewrite.analysis.terms import Expr, Index
-from companionforge_rewrite.analysis.transform import assume, substitute
+from companionforge_rewrite.analysis.transform import assume, substitute, substitution
 
 Box = tuple[range, ...]
 # Where the original has no limit, this keeps a neighbour's coords clear of overflow.
@@ -36,11 +36,13 @@ class _Digit:
 
     @classmethod
     def of(cls, key: Expr, columns: Index, size: Expr | None) -> _Digit:
-        parts = dict(t.monomials(unwrap(key.operand if isinstance(key, t.Position) else key)))
+        parts: dict[Index, int] = dict(
+            t.monomials(unwrap(key.operand if isinstance(key, t.Position) else key))
+        )
         constant = parts.pop((), 0)
         strides = [
             (c, parts.pop((column,))) for c, column in enumerate(columns) if (column,) in parts
-        ]  # type: ignore[comparison-overlap]
+        ]
         if parts or not strides or any(stride < 1 for _, stride in strides):
             raise MatchFailureError("the key is not the coords times constant strides")
         return cls(
@@ -79,6 +81,7 @@ class Grid:
         count = (facts.shape(coords) or ())[1]
         assert isinstance(count, int)
         self._table, self._row = table, row
+        self._placings: dict[Index, Callable[[Expr], Expr]] = {}
         self._columns = tuple(t.Load(coords, (row, column)) for column in range(count))
         self._keys = [facts.trace(substitute(key, {table.row: row}), coords) for key in table.keys]
         sizes = table.grid or [None] * len(self._keys)
@@ -131,7 +134,9 @@ class Grid:
         return offset
 
     def _at(self, expr: Expr, voxel: Sequence[Expr]) -> Expr:
-        return substitute(expr, dict(zip(self._columns, voxel, strict=True)))
+        if (voxel := tuple(voxel)) not in self._placings:
+            self._placings[voxel] = substitution(dict(zip(self._columns, voxel, strict=True)))
+        return self._placings[voxel](expr)
 
     def _guess(self, present: Expr) -> tuple[int, ...]:
         """Read the offset off one voxel whose neighbour is in the grid."""

@@ -42,7 +42,7 @@ def _search(table: t.Table, present: Expr, row: Expr) -> _Search:
             raise MatchFailureError("a neighbour depends on more than one key")
         return _Search(digits[0], "missing")
     query = flatten(digits, table.grid)
-    if checks == 1 and isinstance(query, t.Position):
+    if checks == 1 and isinstance(query, t.Position) and query.size == t.product(table.grid):
         return _Search(query.operand, "wrap")
     if checks != in_range(query, t.product(table.grid)):
         raise MatchFailureError("a neighbour depends on bounds that its key alone does not decide")
@@ -80,7 +80,7 @@ def keyed(op: Any, out: ir.Value, features: ir.Value, weight: ir.Value, bias: ir
         raise MatchFailureError("the key that a tap looks for is not the row's key plus a step")
 
     glue = Glue(facts, features)
-    indices = {
+    indices: dict[str, Any] = {
         "keys": glue.stack(keys, (table.row,), INT64),
         "queries": glue.tensor(start, (row,), INT64),
         "steps": glue.concat(

@@ -152,7 +152,6 @@ def _lift(
 
     glue = Glue(facts)
     weights = [glue.tensor(run.weight, (channel, run.tap, features.channel), dtype) for run in runs]
-    indices = t.find(t.Load, *(part for run in runs for part in (run.row, run.present)))
     result = glue.idiom(
         "TapSum",
         [
@@ -161,12 +160,12 @@ def _lift(
             glue.tensor(
                 functools.reduce(add, (b for s in layer for b in s.bias)), (channel,), dtype
             ),
-            *dict.fromkeys(element.value for element in indices if element.reads_data),
         ],
         extents((row, channel)),
         Neighbours(row, runs),
+        reads=tuple(part for run in runs for part in (run.row, run.present)),
     )
-    total = functools.reduce(add, (s.term for s in rest), t.Load(result, (row, channel)))
+    total = functools.reduce(add, [t.Load(result, (row, channel)), *(s.term for s in rest)])
     return glue.tensor(total, root.index, dtype)
 
 

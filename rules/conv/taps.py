@@ -12,7 +12,7 @@ from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import unflatten, variable
 from companionforge_rewrite.analysis.pairs import equalities, expand_pairwise
 from companionforge_rewrite.analysis.terms import Expr, product, variables
-from companionforge_rewrite.analysis.transform import substitute
+from companionforge_rewrite.analysis.transform import substitute, substitution
 from companionforge_rewrite.analysis.views import behind_views, is_view
 
 from .paths import Path, UnlikeError, row_axis
@@ -42,7 +42,7 @@ class Taps:
 
     def each(self, *exprs: Expr) -> list[tuple[Expr, ...]]:
         """`exprs` for one tap after another."""
-        return [tuple(substitute(e, {self.tap: n}) for e in exprs) for n in range(self.count)]
+        return [tuple(map(substitution({self.tap: n}), exprs)) for n in range(self.count)]
 
 
 @dataclass(frozen=True)

@@ -61,15 +61,16 @@ def _identity(site: Site) -> Tensor:
 
 @describes("Reshape")
 def _reshape(site: Site) -> Tensor:
-    x, copies_zero = site[0], not site.attribute("allowzero")
-    shape = [
-        x.shape[axis]
-        if size == 0 and copies_zero
-        else -1
-        if size == -1
-        else site.facts.sizes.of(size)
-        for axis, size in enumerate(site.items(1))
-    ]
+    x, sizes = site[0], site.facts.sizes
+
+    def size(axis: int, wanted: Expr) -> Expr:
+        if wanted == 0 and not site.attribute("allowzero"):
+            return x.shape[axis]
+        if isinstance(wanted, int) or never_negative(wanted):
+            return wanted if wanted == -1 else sizes.of(wanted)
+        return sizes.guessed((site.node, axis), site.node.graph)  # it may be -1 at run time
+
+    shape = [size(axis, wanted) for axis, wanted in enumerate(site.items(1))]
     if -1 in shape:
         shape[shape.index(-1)] = quotient(product(x.shape), -product(shape))
     else:

@@ -1,0 +1,80 @@
+"""GroupedAttention, the internal op that every spelling is lifted to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from companionforge_rewrite import MatchFailureError
+from companionforge_rewrite.analysis import Facts, Glue
+from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.algebra import flatten
+from companionforge_rewrite.analysis.glue import extents
+from companionforge_rewrite.analysis.terms import Expr, Index
+from companionforge_rewrite.registry import FLOATS
+
+from .reading import Attention
+from .scores import Mask
+
+# Ordinary scores could overcome a weaker mask, which the kernel would have to refuse.
+WEAKEST_MASK = -1000.0
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The meaning of a GroupedAttention node: rows attend to those with the same `keys`."""
+
+    row: t.Var
+    keys: Index
+    scale: float
+    mask: Mask
+
+
+def grouped_attention(facts: Facts, attention: Attention, keys: Index) -> t.Load:
+    """An element of the new node that equals `attention.out`."""
+    row, heads, scores = attention.row, attention.heads, attention.scores
+    mask = _weakest(scores.masks, attention.softmax)
+    if not isinstance(_count([*heads, *attention.channels, scores.channel]), int):
+        raise MatchFailureError("the heads or channels are counted at run time", attention.softmax)
+    operands = (attention.out, scores.query, scores.key, attention.value)
+    dtypes = {operand.value.dtype for operand in operands if isinstance(operand, t.Load)}
+    if not dtypes <= set(FLOATS):
+        raise MatchFailureError("no fused op takes the features' dtype", attention.softmax)
+    dtype = next(iter(dtypes)) if len(dtypes) == 1 else None
+    glue = Glue(facts)
+
+    def by_head(element: Expr, rows: t.Var, channels: Sequence[Expr]) -> ir.Value:
+        tensor = glue.tensor(element, (rows, *heads, *channels), dtype or ir.DataType.FLOAT)
+        return glue.reshape(tensor, (rows.extent, _count(heads), _count(channels)))
+
+    query = by_head(scores.query, row, [scores.channel])
+    key = by_head(scores.key, attention.other, [scores.channel])
+    value = by_head(attention.value, attention.other, attention.channels)
+    result = glue.idiom(
+        "GroupedAttention",
+        [query, key, value],
+        glue.shape(value),
+        Groups(row, keys, scores.scale, mask),
+        reads=keys,
+    )
+    return t.Load(
+        result, (row, *(flatten(axes, extents(axes)) for axes in (heads, attention.channels)))
+    )
+
+
+def _count(axes: Sequence[Expr]) -> Expr:
+    return t.product(extents(axes))
+
+
+def _weakest(masks: Sequence[Mask], softmax: ir.Value) -> Mask:
+    weakest = max(masks, key=lambda mask: math.inf if math.isnan(mask.value) else mask.value)
+    if not weakest.value <= WEAKEST_MASK:
+        raise MatchFailureError(
+            f"a mask of {weakest.value:g} lets other windows leak in: use -inf", softmax
+        )
+    if len({mask.mode for mask in masks if math.isfinite(mask.value)}) > 1:
+        raise MatchFailureError("finite masks are both added and written over the scores", softmax)
+    return weakest

@@ -1,0 +1,130 @@
+import math
+
+import numpy as np
+import pytest
+import spellings as s
+from building import FLOAT, INT64, forms, fuse, op_types, reasons, voxels
+
+import companionforge_rewrite as cf
+
+
+def moved(feed, by):
+    return feed | {"coords": feed["coords"] + np.array([0, by, by, by], feed["coords"].dtype)}
+
+
+FEEDS = [voxels(0), moved(voxels(1), -4), voxels(2, count=1), moved(voxels(3), 2**31 - 6)]
+
+MASKS = {
+    "fill": lambda g, keep, x: g.Where(keep, x, -math.inf),
+    "fill where not": lambda g, keep, x: g.Where(g.Not(keep), -1e9, x),
+    "add": lambda g, keep, x: g.Add(g.Where(keep, 0.0, -1e4), x),
+    "subtract": lambda g, keep, x: g.Sub(x, g.Mul(g.Sub(1.0, g.Cast(keep, to=FLOAT)), 1e9)),
+    "scale last": lambda g, keep, x: g.Div(g.Where(keep, x, -1e9), 3.0),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_each_way_to_apply_a_mask(mask):
+    g, feats, coords = s.start()
+    keep = s.same_window(g, coords, (1, 2, 3, 4), (0, 1, 0, 2))
+    fused, report = fuse(g.model(s.attend(g, feats, lambda x: MASKS[mask](g, keep, x))), FEEDS)
+    assert forms(report) == ["coordinate"]
+    assert "Softmax" not in op_types(fused)
+
+
+def windowed(keep):
+    g, feats, coords = s.start()
+    mask = keep(g, g.Cast(coords, to=INT64))
+    return g.model(s.attend(g, feats, lambda scores: g.Where(mask, scores, -math.inf)))
+
+
+def test_a_packed_key_is_kept_and_so_are_its_collisions():
+    model = windowed(lambda g, c: s.same(g, s.linear_key(g, s.floor_div(g, c, 2), (2, 2, 2, 2))))
+    _, report = fuse(model, FEEDS)
+    assert forms(report) == ["keyed"]
+    assert "not an exact floor division" in reasons(report)
+
+
+@pytest.mark.parametrize("flag", ["Less", "Greater"])
+def test_only_a_true_floor_division_is_taken_for_one(flag):
+    def keep(g, coords):
+        correction = g.And(getattr(g, flag)(coords, 0), g.Cast(g.Mod(coords, (1, 3, 3, 3)), to=9))
+        truncated = g.Div(coords, (1, 3, 3, 3))
+        return s.every(g, s.same(g, g.Where(correction, g.Sub(truncated, 1), truncated)))
+
+    assert forms(fuse(windowed(keep), FEEDS)[1]) == ["coordinate" if flag == "Less" else "keyed"]
+
+
+def test_two_masks_make_one_key():
+    g, feats, coords = s.start()
+    batch, x = (s.same(g, g.Gather(coords, column, axis=1)) for column in (0, 1))
+    out = s.attend(g, feats, lambda v: g.Where(x, g.Where(batch, v, -math.inf), -math.inf))
+    assert forms(fuse(g.model(out), FEEDS)[1]) == ["keyed"]
+
+
+@pytest.mark.parametrize(
+    ("heads", "shared", "packed"), [(2, 2, False), (2, 2, True), (4, 2, False), (1, 1, True)]
+)
+def test_the_attention_operator(heads, shared, packed):
+    g, feats, coords = s.start(opset=23)
+
+    def project(count, channels):
+        x = g.Unsqueeze(g.MatMul(feats, g.weight(4, count * channels)), [0])
+        return (
+            x if packed else g.Transpose(g.Reshape(x, [1, -1, count, channels]), perm=[0, 2, 1, 3])
+        )
+
+    counts = {"q_num_heads": heads, "kv_num_heads": shared} if packed else {}
+    operands = project(heads, 3), project(shared, 3), project(shared, 5)
+    out = g.Attention(*operands, s.same_window(g, coords), scale=0.9, **counts)
+    assert forms(fuse(g.model(out), FEEDS)[1]) == ["coordinate"]
+
+
+@pytest.mark.parametrize("attributes", [{"is_causal": 1}, {"softcap": 2.0}])
+def test_an_attention_operator_that_does_more_is_left(attributes):
+    g, feats, coords = s.start(opset=23)
+    operands = [g.Unsqueeze(x, [0]) for x in s.heads_of(g, feats)]
+    model = g.model(g.Attention(*operands, s.same_window(g, coords), **attributes))
+    assert not fuse(model, FEEDS[:1])[1].layers
+
+
+def pairs(g, coords, op_type, columns=(1, 1)):
+    rows, others = (g.Gather(coords, column, axis=1) for column in columns)
+    return getattr(g, op_type)(g.Unsqueeze(rows, [1]), g.Unsqueeze(others, [0]))
+
+
+@pytest.mark.parametrize(
+    ("keep", "reason"),
+    [
+        (lambda g, c: pairs(g, c, "LessOrEqual"), "more than a test for equal integer keys"),
+        (lambda g, c: g.Not(pairs(g, c, "Equal")), "more than a test for equal integer keys"),
+        (lambda g, c: pairs(g, c, "Equal", (1, 2)), "different keys of the two rows"),
+    ],
+)
+def test_a_mask_that_is_no_partition_is_refused(keep, reason):
+    report = cf.optimize(windowed(keep))
+    assert not report.layers
+    assert reason in reasons(report)
+
+
+def test_a_bias_on_the_scores_is_refused():
+    g, feats, coords = s.start()
+    bias, keep = g.input("bias", FLOAT, ["n", "n"]), s.same_window(g, coords)
+    model = g.model(s.attend(g, feats, lambda x: g.Where(keep, g.Add(x, bias), -math.inf)))
+    assert "more than scaled dot products" in reasons(cf.optimize(model))
+
+
+def test_dense_and_padded_text_attention_are_no_near_misses():
+    g, feats, coords = s.start()
+    is_token = g.Cast(g.Gather(coords, 0, axis=1), to=9)
+    padded = s.attend(g, feats, lambda scores: g.Where(is_token, scores, -1e9))
+    report = cf.optimize(g.model(s.attend(g, feats, lambda scores: scores), padded))
+    assert (report.layers, report.misses) == ((), ())
+
+
+def test_scores_that_overcome_a_finite_mask_are_an_error():
+    g, feats, coords = s.start()
+    keep = s.same_window(g, coords)
+    fused, _ = fuse(g.model(s.attend(g, feats, lambda x: MASKS["add"](g, keep, x))), FEEDS[:1])
+    with pytest.raises(cf.InputError, match="mask"):
+        cf.create_session(fused).run(None, FEEDS[0] | {"feats": FEEDS[0]["feats"] * 1000})
