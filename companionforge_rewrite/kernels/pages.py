@@ -53,6 +53,7 @@ def _overlapped(key: Any) -> bool:
 @native
 def build_pages(keys: Array, rows: int) -> tuple[Pages, int]:
     """Index `keys`, and return the first row that repeats one. Key `rows + i` is row `i`'s too."""
+    # A bound on the pages, which is close if the keys are sorted.
     most = 3  # the empty page, and those of the first key
     for i in range(1, len(keys)):
         most += (keys[i] // _PAGE != keys[i - 1] // _PAGE) + _overlapped(keys[i])
@@ -62,8 +63,8 @@ def build_pages(keys: Array, rows: int) -> tuple[Pages, int]:
     pages, count = Pages(slots, tags, cells), np.uint64(1)
     for i, key in enumerate(keys):
         row = i if i < rows else i - rows
-        for copy in range(1 + _overlapped(key)):
-            shift = np.uint64(copy) * _OVERLAP
+        for pages_back in range(1 + _overlapped(key)):
+            shift = np.uint64(pages_back) * _OVERLAP
             tag = (key - shift) // _PAGE
             slot = _probe(slots, tags, tag)
             if slots[slot] == 0:

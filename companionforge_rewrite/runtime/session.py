@@ -12,13 +12,11 @@ import onnx_ir as ir
 import onnxruntime
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from companionforge_rewrite import registry
+from companionforge_rewrite import files, registry
 from companionforge_rewrite.errors import ModelError
 from companionforge_rewrite.runtime import failures
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
-
-_INLINE_BYTES = 1 << 30  # well below what protobuf can hold
 
 
 def _with_our_errors(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,6 +68,5 @@ def _without_external_data(source: Source) -> ir.Model:
 def _needs_files(model: ir.Model) -> bool:
     """Whether the weights are on disk already, or too large for one message."""
     values = [value for graph in model.graphs() for value in graph.initializers.values()]
-    tensors = [value.const_value for value in values if value.const_value is not None]
-    external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
-    return external or sum(tensor.nbytes for tensor in tensors) > _INLINE_BYTES
+    size = sum(value.const_value.nbytes for value in values if value.const_value is not None)
+    return bool(files.external_tensors(model)) or size > files.MAX_EMBEDDED_BYTES
