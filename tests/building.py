@@ -93,7 +93,7 @@ def assert_same_outputs(original, fused, feeds, tolerance=1e-4):
 
 
 def fuse(model, feeds, tolerance=1e-4, **options):
-    """Fuse a copy, check that it is valid and gives the same outputs, and return it and a report."""
+    """Fuse a copy, check that it is valid with the same outputs, and return it and a report."""
     fused = onnx.ModelProto()
     fused.CopyFrom(model)
     report = cf.optimize(fused, **options)

@@ -37,7 +37,7 @@ def closed_form(value: ir.Value) -> Callable[[Index], Expr] | None:
         return lambda _: number(first)
     if array.dtype.kind not in "iu" or array.max().item() - array.min().item() >= 2**62:
         return None
-    steps = []
+    steps: list[Any] = []
     for axis, size in enumerate(array.shape):
         differences = np.diff(array.astype(np.int64, copy=False), axis=axis)
         steps.append(differences.item(0) if size > 1 else 0)
