@@ -2,11 +2,12 @@
 
 Each returns the output of a new node that is in no graph yet. An array stands for a constant, and
 becomes a Constant node; `nodes_of(output)` lists what to add to a graph. The index inputs that you
-give select the form. A bad attribute, dtype or shape raises `ContractError` at the call.
+give select the form, and docs/ops.md defines each argument. A bad attribute, dtype or shape raises
+`ContractError` at the call.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -16,9 +17,47 @@ from companionforge_rewrite import registry
 from companionforge_rewrite.errors import ContractError
 from companionforge_rewrite.graphs import ancestors
 
-__all__ = ["nodes_of", "sparse_conv3d", "sparse_window_attention"]
+__all__ = [
+    "Downsampled",
+    "Resampled",
+    "Topology",
+    "case_table_mesh",
+    "dual_grid_mesh",
+    "nodes_of",
+    "segment_reduce",
+    "sparse_conv3d",
+    "sparse_downsample",
+    "sparse_subdivide",
+    "sparse_upsample",
+    "sparse_window_attention",
+    "strided_conv3d",
+]
 
 Tensor = ir.Value | ir.TensorProtocol | npt.ArrayLike
+Reduction = Literal["sum", "mean", "mean_with_self", "max"]
+Ints = Sequence[int]
+
+
+class Resampled(NamedTuple):
+    """New rows, and their voxels as int64."""
+
+    features: ir.Value
+    coords: ir.Value
+
+
+class Downsampled(NamedTuple):
+    features: ir.Value
+    keys: ir.Value  # or coords, as int64
+    parents: ir.Value
+    counts: ir.Value
+
+
+class Topology(NamedTuple):
+    """Faces, and the voxel and edge that made each quad or each vertex."""
+
+    faces: ir.Value
+    voxels: ir.Value
+    edges: ir.Value
 
 
 def sparse_conv3d(
@@ -28,6 +67,10 @@ def sparse_conv3d(
     *,
     neighbours: Tensor | None = None,
     zero_row: Literal["none", "first", "last"] | None = None,
+    sources: Tensor | None = None,
+    taps: Tensor | None = None,
+    targets: Tensor | None = None,
+    out_rows: Tensor | None = None,
     keys: Tensor | None = None,
     queries: Tensor | None = None,
     steps: Tensor | None = None,
@@ -35,36 +78,46 @@ def sparse_conv3d(
     outside: Literal["missing", "wrap"] | None = None,
     max_rows: int | None = None,
     coords: Tensor | None = None,
+    fine_coords: Tensor | None = None,
     batch_column: int | None = None,
-    dilation: Sequence[int] | None = None,
-    padding: Sequence[int] | None = None,
-    lower: Sequence[int] | None = None,
-    upper: Sequence[int] | None = None,
+    stride: Ints | None = None,
+    dilation: Ints | None = None,
+    padding: Ints | None = None,
+    lower: Ints | None = None,
+    upper: Ints | None = None,
     name: str | None = None,
 ) -> ir.Value:
-    """Convolve `features [rows, in]` with `weight [out, k0, k1, k2, in]`.
+    """Convolve `features [rows, in]` with `weight [out, k0, k1, k2, in]`. `bias` defaults to zeros.
 
-    Give the neighbours in one of three ways, which docs/ops.md defines:
+    Give the neighbours in one of these ways:
 
     - `neighbours`, a table, with `zero_row`;
+    - `sources`, `taps`, `targets` and `out_rows`, lists of pairs;
     - `keys`, `queries` and `steps`, with `grid`, `outside` and `max_rows`;
-    - `coords`, with `batch_column`, `dilation`, `padding`, `lower` and `upper`.
-
-    `bias` defaults to zeros, and `grid` to none.
+    - `coords`, with `batch_column`, `dilation`, `padding`, `lower` and `upper`;
+    - those and `fine_coords` and `stride`, for an inverse convolution.
     """
-    weight = _value(weight)
-    if keys is not None and grid is None:
-        grid = [-1]
-    return _build(
-        "SparseConv3D",
-        [features, weight, _zero_bias(weight) if bias is None else bias],
-        {"neighbours": neighbours, "coords": coords}
-        | {"keys": keys, "queries": queries, "steps": steps, "grid": grid},
-        {"zero_row": zero_row, "outside": outside, "max_rows": max_rows}
-        | {"batch_column": batch_column, "dilation": dilation, "padding": padding}
-        | {"lower": lower, "upper": upper},
-        name,
-    )
+    return _build("SparseConv3D", _with_bias(locals()))[0]
+
+
+def strided_conv3d(
+    features: ir.Value,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    coords: Tensor,
+    stride: Ints,
+    out_shape: Ints,
+    batch_column: int | None = None,
+    dilation: Ints | None = None,
+    padding: Ints | None = None,
+    sort_order: Ints | None = None,
+    lower: Ints | None = None,
+    upper: Ints | None = None,
+    name: str | None = None,
+) -> Resampled:
+    """The form of SparseConv3D that makes new voxels."""
+    return Resampled(*_build("SparseConv3D", _with_bias(locals()), "strided")[:2])
 
 
 def sparse_window_attention(
@@ -73,10 +126,11 @@ def sparse_window_attention(
     value: ir.Value,
     *,
     groups: Tensor | None = None,
+    last_digit: Literal["window", "slot"] | None = None,
     coords: Tensor | None = None,
     batch_column: int | None = None,
-    window: Sequence[int] | None = None,
-    shift: Sequence[int] | None = None,
+    window: Ints | None = None,
+    shift: Ints | None = None,
     scale: float | None = None,
     mask_value: float | None = None,
     mask_mode: Literal["add", "fill"] | None = None,
@@ -84,19 +138,101 @@ def sparse_window_attention(
 ) -> ir.Value:
     """Attend within windows. `query`, `key` and `value` are `[rows, heads, channels]`.
 
-    Give the windows in one of two ways, which docs/ops.md defines:
-
-    - `groups [rows, digits]`, whose equal rows share a window;
-    - `coords` and `window`, with `shift` and `batch_column`.
+    Give `groups [rows, digits]`, whose equal rows share a window, or `coords` and `window`.
     """
-    return _build(
-        "SparseWindowAttention",
-        [query, key, value],
-        {"groups": groups, "coords": coords},
-        {"batch_column": batch_column, "window": window, "shift": shift}
-        | {"scale": scale, "mask_value": mask_value, "mask_mode": mask_mode},
-        name,
-    )
+    return _build("SparseWindowAttention", locals())[0]
+
+
+def sparse_downsample(
+    features: ir.Value,
+    *,
+    keys: Tensor | None = None,
+    coords: Tensor | None = None,
+    batch_column: int | None = None,
+    factor: Ints | None = None,
+    reduction: Reduction | None = None,
+    name: str | None = None,
+) -> Downsampled:
+    """Reduce the rows that have equal `keys`, or whose `coords` lie in one coarse voxel."""
+    return Downsampled(*_build("SparseDownsample", locals())[:4])
+
+
+def segment_reduce(
+    features: ir.Value,
+    parents: Tensor,
+    out_rows: Tensor,
+    *,
+    reduction: Reduction | None = None,
+    empty: float | None = None,
+    name: str | None = None,
+) -> ir.Value:
+    """The form of SparseDownsample that is given each row's group."""
+    return _build("SparseDownsample", locals())[0]
+
+
+def sparse_upsample(
+    features: ir.Value,
+    *,
+    parents: Tensor | None = None,
+    coords: Tensor | None = None,
+    fine_coords: Tensor | None = None,
+    batch_column: int | None = None,
+    factor: Ints | None = None,
+    orphans: Literal["zero", "first", "last"] | None = None,
+    lower: Ints | None = None,
+    upper: Ints | None = None,
+    name: str | None = None,
+) -> ir.Value:
+    """Copy rows to their children, by `parents` or by looking up `fine_coords` in `coords`."""
+    return _build("SparseUpsample", locals())[0]
+
+
+def sparse_subdivide(
+    features: ir.Value,
+    coords: Tensor,
+    keep: Tensor | None = None,
+    *,
+    batch_column: int | None = None,
+    factor: Ints | None = None,
+    children: Ints | None = None,
+    name: str | None = None,
+) -> Resampled:
+    """Split each voxel into children: all, or those that `keep [rows, children]` marks."""
+    return Resampled(*_build("SparseSubdivide", locals())[:2])
+
+
+def dual_grid_mesh(
+    flags: ir.Value,
+    *,
+    neighbours: Tensor | None = None,
+    keys: Tensor | None = None,
+    queries: Tensor | None = None,
+    steps: Tensor | None = None,
+    grid: Tensor | None = None,
+    outside: Literal["missing", "wrap"] | None = None,
+    max_rows: int | None = None,
+    coords: Tensor | None = None,
+    rings: Ints | None = None,
+    batch_column: int | None = None,
+    lower: Ints | None = None,
+    upper: Ints | None = None,
+    splits: Ints | None = None,
+    split_count: int | None = None,
+    order: Literal["voxel", "edge"] | None = None,
+    name: str | None = None,
+) -> Topology:
+    """A MeshTopologyExtract that makes a quad round each flagged edge.
+
+    Give the rings as `neighbours`; as `keys`, `queries` and `steps`; or as `coords` and `rings`.
+    """
+    return Topology(*_build("MeshTopologyExtract", locals())[:3])
+
+
+def case_table_mesh(
+    cases: ir.Value, table: Tensor, keys: Tensor, steps: Tensor, *, name: str | None = None
+) -> Topology:
+    """A MeshTopologyExtract that looks up each cell's triangles, and welds their corners."""
+    return Topology(*_build("MeshTopologyExtract", locals())[:3])
 
 
 def nodes_of(*outputs: ir.Value) -> list[ir.Node]:
@@ -115,26 +251,26 @@ def _value(tensor: Tensor) -> ir.Value:
     return output
 
 
-def _zero_bias(weight: ir.Value) -> npt.NDArray[Any]:
+def _with_bias(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    if arguments["bias"] is not None:
+        return arguments
+    weight = _value(arguments["weight"])
     if weight.dtype is None or not weight.shape or not isinstance(weight.shape[0], int):
         raise ContractError("SparseConv3D: give a bias, or a weight of known dtype and shape")
-    return np.zeros(weight.shape[0], weight.dtype.numpy())
+    return {**arguments, "weight": weight, "bias": np.zeros(weight.shape[0], weight.dtype.numpy())}
 
 
-def _build(
-    op_type: str,
-    layer: Sequence[Tensor],
-    indices: Mapping[str, Tensor | None],
-    attributes: Mapping[str, object],
-    name: str | None,
-) -> ir.Value:
+def _build(op_type: str, arguments: Mapping[str, Any], form_name: str = "") -> Sequence[ir.Value]:
+    """Make a node from a factory's arguments, in the first form that takes the tensors given."""
     op = registry.lookup(registry.DOMAIN, op_type)
-    given = {key: tensor for key, tensor in indices.items() if tensor is not None}
-    wanted = {form.name: [o.name for o in form.inputs[len(layer) :]] for form in op.forms}
-    for form, names in wanted.items():
-        if given.keys() == set(names):
-            inputs = [_value(tensor) for tensor in (*layer, *(given[key] for key in names))]
-            chosen = {key: value for key, value in attributes.items() if value is not None}
-            return registry.build_node(op, form, inputs, chosen, name).outputs[0]
-    options = " or ".join(f"({', '.join(names)})" for names in wanted.values())
-    raise ContractError(f"{op_type}: give {options}, not ({', '.join(given)})")
+    given = {key: value for key, value in arguments.items() if value is not None and key != "name"}
+    if "queries" in given:
+        given.setdefault("grid", [-1])
+    signatures = {form.name: [operand.name for operand in form.inputs] for form in op.forms}
+    tensors = {key for key in given if any(key in names for names in signatures.values())}
+    for form, names in signatures.items():
+        if tensors == set(names) and form_name in ("", form):
+            inputs = [_value(given.pop(key)) for key in names]
+            return registry.build_node(op, form, inputs, given, arguments["name"]).outputs
+    options = " or ".join(dict.fromkeys(f"({', '.join(names)})" for names in signatures.values()))
+    raise ContractError(f"{op_type}: give {options}, not ({', '.join(sorted(tensors))})")

@@ -65,7 +65,17 @@ _KEYED = Form(
         Operand("groups", INTEGERS, ("rows", "digits"), "Window ids, keys or cells, of any value."),
     ),
     _OUTPUT,
-    _SCORES,
+    (
+        *_SCORES,
+        Attribute(
+            "last_digit",
+            ir.AttributeType.STRING,
+            "With `slot`, the last column of `groups` is no part of the window but the row's "
+            "place in it, and two rows in one place are an error.",
+            default="window",
+            choices=("window", "slot"),
+        ),
+    ),
     (_check_scores,),
 )
 

@@ -5,9 +5,22 @@ from collections.abc import Iterable
 from companionforge_rewrite.errors import ContractError
 from companionforge_rewrite.registry.attention import SPARSE_WINDOW_ATTENTION
 from companionforge_rewrite.registry.conv import SPARSE_CONV3D
+from companionforge_rewrite.registry.mesh import MESH_TOPOLOGY_EXTRACT
+from companionforge_rewrite.registry.resample import (
+    SPARSE_DOWNSAMPLE,
+    SPARSE_SUBDIVIDE,
+    SPARSE_UPSAMPLE,
+)
 from companionforge_rewrite.registry.spec import DOMAIN, VERSION, Op
 
-OPS = (SPARSE_CONV3D, SPARSE_WINDOW_ATTENTION)
+OPS = (
+    SPARSE_CONV3D,
+    SPARSE_WINDOW_ATTENTION,
+    SPARSE_DOWNSAMPLE,
+    SPARSE_UPSAMPLE,
+    SPARSE_SUBDIVIDE,
+    MESH_TOPOLOGY_EXTRACT,
+)
 
 
 def check_import(version: int, newest: int = VERSION) -> None:

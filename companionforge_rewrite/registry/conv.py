@@ -1,11 +1,21 @@
 """The declaration of SparseConv3D."""
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
 from companionforge_rewrite.errors import ContractError
-from companionforge_rewrite.registry.coords import BATCH_COLUMN, COORDS, check_columns, column_count
+from companionforge_rewrite.registry.coords import (
+    BATCH_COLUMN,
+    COORDS,
+    FINE_COORDS,
+    check_columns,
+    check_limits,
+    column_count,
+    limits,
+)
+from companionforge_rewrite.registry.keys import KEY_ATTRIBUTES, key_inputs
 from companionforge_rewrite.registry.spec import (
     FLOATS,
     INT64,
@@ -16,6 +26,7 @@ from companionforge_rewrite.registry.spec import (
     Op,
     Operand,
     Sizes,
+    size_of,
 )
 
 _KERNEL_AXES = ("k0", "k1", "k2")
@@ -42,15 +53,24 @@ def _check_taps(_: Attributes, sizes: Sizes) -> None:
             raise ContractError(f"weight has {taps} taps, but the indices have {sizes['taps']}")
 
 
-def _check_grid(attributes: Attributes, _: Sizes) -> None:
-    lower, upper, columns = attributes["lower"], attributes["upper"], column_count(attributes)
-    if lower is None and upper is None:
-        return
-    if lower is None or upper is None or not len(lower) == len(upper) == columns:
-        raise ContractError(f"attributes lower and upper take {columns} integers each")
-    if any(low >= high for low, high in zip(lower, upper, strict=True)):
-        raise ContractError(f"attribute lower={list(lower)} is not below upper={list(upper)}")
+def _check_order(attributes: Attributes, _: Sizes) -> None:
+    order, columns = attributes["sort_order"], column_count(attributes)
+    if order is not None and sorted(order) != list(range(columns)):
+        raise ContractError(f"attribute sort_order must list each of {columns} columns once")
 
+
+def _triple(name: str, doc: str, **options: Any) -> Attribute:
+    return Attribute(name, ir.AttributeType.INTS, doc, length=3, **options)
+
+
+_GEOMETRY = (
+    BATCH_COLUMN,
+    _triple("dilation", "The distance between taps along each axis.", default=(1, 1, 1), minimum=1),
+    _triple(
+        "padding", "How far the first tap lies before the voxel. Omitted: `k // 2 * dilation`."
+    ),
+)
+_STRIDE = _triple("stride", "The step between sites along each axis.", required=True, minimum=1)
 
 _INDEXED = Form(
     "indexed",
@@ -74,42 +94,27 @@ _INDEXED = Form(
     (_check_taps,),
 )
 
-_KEYED = Form(
-    "keyed",
-    "Tap `t` of output row `m` reads the row whose key is `queries[m] + steps[t]`, a sum that "
-    "wraps as int64 does. A repeated key is an error.",
+_PAIRS = Form(
+    "pairs",
+    "The neighbours are given as lists. Each pair adds to its target, however often it occurs. A "
+    "negative index counts from the end.",
     (
         *_LAYER,
-        Operand(
-            "keys",
-            INT64,
-            ("rows", "digits"),
-            "Each row's cell in `grid`, as ScatterND takes it: a negative digit counts from the "
-            "end, and one outside the grid is an error. The key is the cell's row-major number.",
-        ),
-        Operand("queries", INT64, ("out_rows",), "The key that each output row starts from."),
-        Operand("steps", INT64, ("taps",), "What each tap adds to it."),
-        Operand(
-            "grid", INT64, ("digits",), "The grid's shape, or `[-1]` to take keys as they are."
-        ),
+        Operand("sources", INT64, ("pairs",), "The row of `features` that each pair reads."),
+        Operand("taps", INT64, ("pairs",), "Its tap."),
+        Operand("targets", INT64, ("pairs",), "The output row that it adds to."),
+        Operand("out_rows", INT64, (), "The number of output rows."),
     ),
     _output("out_rows"),
-    (
-        Attribute(
-            "outside",
-            ir.AttributeType.STRING,
-            "What a tap that leaves the grid does. With `missing` it finds nothing. With `wrap` a "
-            "negative key counts from the end and any other is an error, as in Gather.",
-            default="missing",
-            choices=("missing", "wrap"),
-        ),
-        Attribute(
-            "max_rows",
-            ir.AttributeType.INT,
-            "More rows than this are an error. It records the reach of an unrolled search.",
-            minimum=0,
-        ),
-    ),
+    (),
+)
+
+_KEYED = Form(
+    "keyed",
+    "Tap `t` of output row `m` reads the row whose key is `queries[m] + steps[t]`.",
+    (*_LAYER, *key_inputs("out_rows")),
+    _output("out_rows"),
+    KEY_ATTRIBUTES,
     (_check_taps,),
 )
 
@@ -119,32 +124,43 @@ _COORDINATE = Form(
     "`position + t * dilation - padding`. A repeated voxel is an error.",
     (*_LAYER, COORDS),
     _output("rows"),
+    (*_GEOMETRY, *limits()),
+    (check_columns, check_limits),
+)
+
+_STRIDED = Form(
+    "strided",
+    "Tap `t` of a site reads the voxel at `site * stride + t * dilation - padding`. There is an "
+    "output row for each site in `out_shape` at which some tap finds a voxel. A repeated voxel is "
+    "an error.",
+    (*_LAYER, COORDS),
     (
-        BATCH_COLUMN,
-        Attribute(
-            "dilation",
-            ir.AttributeType.INTS,
-            "The distance between taps along each axis.",
-            default=(1, 1, 1),
-            length=3,
-            minimum=1,
-        ),
-        Attribute(
-            "padding",
-            ir.AttributeType.INTS,
-            "How far the first tap lies before the voxel. Omitted: `k // 2 * dilation`.",
-            length=3,
-        ),
-        Attribute(
-            "lower",
-            ir.AttributeType.INTS,
-            "The least value of each column of `coords`; less is an error. Omitted: no limit.",
-        ),
-        Attribute(
-            "upper", ir.AttributeType.INTS, "One more than the greatest, given with `lower`."
-        ),
+        *_output("out_rows"),
+        Operand("out_coords", INT64, ("out_rows", "columns"), "The sites, sorted."),
+        size_of("out_rows", "rows times taps"),
     ),
-    (check_columns, _check_grid),
+    (
+        *_GEOMETRY,
+        _STRIDE,
+        _triple("out_shape", "Sites run from 0 to below this.", required=True, minimum=1),
+        Attribute(
+            "sort_order",
+            ir.AttributeType.INTS,
+            "The columns by which sites are sorted, the slowest first. Omitted: left to right.",
+        ),
+        *limits(),
+    ),
+    (check_columns, check_limits, _check_order),
+)
+
+_INVERSE = Form(
+    "inverse",
+    "The transpose of `strided`: tap `t` of a fine voxel reads the site of `coords` for which "
+    "`site * stride + t * dilation - padding` is that voxel. A repeated site is an error.",
+    (*_LAYER, COORDS, FINE_COORDS),
+    _output("out_rows"),
+    (*_GEOMETRY, _STRIDE, *limits("`fine_coords`")),
+    (check_columns, check_limits),
 )
 
 SPARSE_CONV3D = Op(
@@ -152,5 +168,5 @@ SPARSE_CONV3D = Op(
     since_version=1,
     doc="`output[m] = bias + sum over taps t of weight[:, t] @ features[neighbour(m, t)]`, where a "
     "missing neighbour adds nothing.",
-    forms=(_INDEXED, _KEYED, _COORDINATE),
+    forms=(_INDEXED, _PAIRS, _KEYED, _COORDINATE, _STRIDED, _INVERSE),
 )

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 
 import onnx
@@ -33,6 +32,7 @@ def _schema(op: Op) -> OpSchema:
     strings = {"form": "Selects the signature."} | dict.fromkeys(
         PLUGIN_ATTRIBUTES, "How TensorRT finds a plugin."
     )
+    takes_features = op.forms[0].inputs[0].dtypes == FLOATS
     schema = OpSchema(
         op.name,
         op.domain,
@@ -41,7 +41,7 @@ def _schema(op: Op) -> OpSchema:
         inputs=_parameters([form.inputs for form in op.forms]),
         outputs=_parameters([form.outputs for form in op.forms]),
         type_constraints=[
-            ("T", _type_names(FLOATS), "The features' type."),
+            *([("T", _type_names(FLOATS), "The features' type.")] if takes_features else []),
             ("I", _type_names(INTEGERS), "An index type."),
         ],
         attributes=[
@@ -63,13 +63,9 @@ def _type_names(dtypes: Iterable[ir.DataType]) -> list[str]:
 
 
 def _parameters(signatures: Sequence[Sequence[Operand]]) -> list[OpSchema.FormalParameter]:
-    """The operands that all forms start with, then one variadic parameter for the rest."""
-    places = zip(*signatures, strict=False)
-    shared = list(itertools.takewhile(lambda place: len({o.name for o in place}) == 1, places))
-    parameters = [
-        OpSchema.FormalParameter(o.name, "T" if o.dtypes == FLOATS else "I", o.doc)
-        for o in signatures[0][: len(shared)]
-    ]
+    """The floats, which all forms start with, then one variadic parameter for the integers."""
+    shared = [operand for operand in signatures[0] if operand.dtypes == FLOATS]
+    parameters = [OpSchema.FormalParameter(operand.name, "T", operand.doc) for operand in shared]
     if any(len(signature) > len(shared) for signature in signatures):
         parameters.append(
             OpSchema.FormalParameter(
@@ -78,6 +74,7 @@ def _parameters(signatures: Sequence[Sequence[Operand]]) -> list[OpSchema.Formal
                 "As the form says.",
                 param_option=OpSchema.FormalParameterOption.Variadic,
                 is_homogeneous=False,
+                min_arity=min(map(len, signatures)) - len(shared),
             )
         )
     return parameters

@@ -45,6 +45,13 @@ class Operand:
     doc: str
 
 
+def size_of(axis: str, bound: str) -> Operand:
+    """The trailing output that TensorRT needs for an extent that depends on data."""
+    return Operand(
+        f"{axis}_count", (ir.DataType.INT32,), (), f"`{axis}`, which is at most {bound}."
+    )
+
+
 @dataclass(frozen=True)
 class Attribute:
     """An attribute. One with no default is None when omitted, unless it is required."""
@@ -93,6 +100,7 @@ class Form:
     outputs: tuple[Operand, ...]
     attributes: tuple[Attribute, ...]
     checks: tuple[Callable[[Attributes, Sizes], None], ...] = ()
+    derive: Callable[[Attributes, Sizes], Sizes] | None = None  # the sizes of output axes
 
     def parse_attributes(self, given: Attributes) -> dict[str, Any]:
         """Check a node's attributes, and return the form's own with defaults filled in."""
@@ -117,6 +125,8 @@ class Form:
         sizes = {axis: dim for axis, dim in dims.items() if isinstance(dim, int)}
         for check in self.checks:
             check(attributes, sizes)
+        if self.derive:
+            dims.update(self.derive(attributes, sizes))
         return [
             TensorType(
                 float_type if operand.dtypes == FLOATS else operand.dtypes[0],
