@@ -50,17 +50,18 @@ def _voxels(coords, batch_column):
     ]
 
 
-def coordinate_neighbours(coords, kernel, batch_column=0, dilation=(1, 1, 1), padding=None):
-    if padding is None:
-        padding = [k // 2 * d for k, d in zip(kernel, dilation, strict=True)]
+def offset_neighbours(coords, offsets, batch_column=0):
     voxels = _voxels(coords, batch_column)
     row_of = {voxel: row for row, voxel in enumerate(voxels)}
 
-    def moved(position, tap):
-        return tuple(position[a] + tap[a] * dilation[a] - padding[a] for a in range(3))
+    def moved(position, offset):
+        return tuple(position[a] + offset[a] for a in range(3))
 
-    taps = list(itertools.product(*map(range, kernel)))
-    return [[row_of.get((item, moved(at, tap))) for tap in taps] for item, at in voxels]
+    return [[row_of.get((item, moved(at, offset))) for offset in offsets] for item, at in voxels]
+
+
+def coordinate_neighbours(coords, kernel, batch_column=0, dilation=(1, 1, 1), padding=None):
+    return offset_neighbours(coords, _tap_offsets(kernel, dilation, padding), batch_column)
 
 
 def windows(coords, window, shift=(0, 0, 0), batch_column=0):
@@ -90,3 +91,123 @@ def attend(query, key, value, labels, scale=None):
         scores = scale * query[rows, head] @ key[rows, head].T
         output[rows, head] = softmax(scores) @ value[rows, head]
     return output
+
+
+def _row(item, position, batch_column):
+    row = list(position)
+    if batch_column >= 0:
+        row.insert(batch_column, item)
+    return tuple(row)
+
+
+def _tap_offsets(kernel, dilation, padding):
+    if padding is None:
+        padding = [k // 2 * d for k, d in zip(kernel, dilation, strict=True)]
+    taps = itertools.product(*map(range, kernel))
+    return [[tap[a] * dilation[a] - padding[a] for a in range(3)] for tap in taps]
+
+
+def _sites_reaching(coords, kernel, stride, batch_column=0, dilation=(1, 1, 1), padding=None):
+    """For each voxel and tap, the site whose tap reads that voxel, or None."""
+
+    def site(item, at, offset):
+        position, remainders = zip(
+            *(divmod(at[a] - offset[a], stride[a]) for a in range(3)), strict=True
+        )
+        return None if any(remainders) else (item, position)
+
+    offsets = _tap_offsets(kernel, dilation, padding)
+    return [[site(*voxel, offset) for offset in offsets] for voxel in _voxels(coords, batch_column)]
+
+
+def strided_neighbours(coords, kernel, out_shape, sort_order=None, batch_column=0, **geometry):
+    """The sorted sites, and the neighbours of each."""
+    found = {}
+    reaching = _sites_reaching(coords, kernel, batch_column=batch_column, **geometry)
+    for row, sites in enumerate(reaching):
+        for tap, site in enumerate(sites):
+            if site and all(0 <= site[1][a] < out_shape[a] for a in range(3)):
+                found.setdefault(_row(*site, batch_column), [None] * len(sites))[tap] = row
+    sites = sorted(found, key=lambda site: [site[c] for c in sort_order or range(len(site))])
+    return sites, [found[site] for site in sites]
+
+
+def inverse_neighbours(coords, fine_coords, kernel, batch_column=0, **geometry):
+    row_of = {voxel: row for row, voxel in enumerate(_voxels(coords, batch_column))}
+    reaching = _sites_reaching(fine_coords, kernel, batch_column=batch_column, **geometry)
+    return [[row_of.get(site) for site in sites] for sites in reaching]
+
+
+def convolve_pairs(features, weight, bias, sources, taps, targets, out_rows):
+    matrices = weight.astype(np.float64).reshape(len(weight), -1, weight.shape[4])
+    output = np.tile(bias.astype(np.float64), (out_rows, 1))
+    for source, tap, target in zip(sources, taps, targets, strict=True):
+        output[target] += matrices[:, tap] @ features[source]
+    return output
+
+
+def coarse_voxels(coords, factor=(2, 2, 2), batch_column=0):
+    return [
+        _row(item, [at[a] // factor[a] for a in range(3)], batch_column)
+        for item, at in _voxels(coords, batch_column)
+    ]
+
+
+def unique(keys):
+    """The sorted keys, and the place of each among them."""
+    places = {key: place for place, key in enumerate(sorted(set(keys)))}
+    return list(places), [places[key] for key in keys]
+
+
+def pool(features, parents, out_rows, reduction="mean", empty=0.0):
+    members = [[] for _ in range(out_rows)]
+    for row, parent in zip(features.astype(np.float64), parents, strict=True):
+        members[parent].append(row)
+    reduce = {
+        "sum": lambda rows: np.sum(rows, axis=0),
+        "mean": lambda rows: np.mean(rows, axis=0),
+        "mean_with_self": lambda rows: np.sum(rows, axis=0) / (len(rows) + 1),
+        "max": lambda rows: np.max(rows, axis=0),
+    }[reduction]
+    output = np.empty((out_rows, features.shape[1]))
+    for parent, rows in enumerate(members):
+        output[parent] = reduce(rows) if rows else empty
+    return output
+
+
+def subdivide(coords, keep=None, factor=(2, 2, 2), children=None, batch_column=0):
+    """Each child's parent row, and its voxel."""
+    offsets = np.reshape(children, (-1, 3)).tolist() if children else list(np.ndindex(*factor))
+    parents, voxels = [], []
+    for row, (item, at) in enumerate(_voxels(coords, batch_column)):
+        for child, offset in enumerate(offsets):
+            if keep is None or keep[row, child]:
+                position = [wrap(at[a] * factor[a] + offset[a]) for a in range(3)]
+                parents.append(row)
+                voxels.append(_row(item, position, batch_column))
+    return parents, voxels
+
+
+def quads(flags, neighbours, splits=(0, 1, 2, 0, 2, 3), split_count=1, order="voxel"):
+    """The faces, voxels and edges. `neighbours[m][t]` is a row, or None."""
+    splits, found = np.reshape(splits, (split_count, -1)).tolist(), []
+    for (row, edge), flag in np.ndenumerate(flags):
+        ring = neighbours[row][4 * edge : 4 * edge + 4]
+        if flag and None not in ring:
+            found.append(([ring[place] for place in splits[flag - 1]], row, edge))
+    if order == "edge":
+        found.sort(key=lambda quad: quad[2])
+    return [[quad[field] for quad in found] for field in range(3)]
+
+
+def marching_cubes(cases, table, keys, steps):
+    """Each corner's vertex, and each vertex's cell and edge."""
+    corners = [
+        (wrap(int(keys[cell]) + int(steps[edge])), cell, edge)
+        for cell, case in enumerate(cases)
+        for edge in table[case].tolist()
+        if edge >= 0
+    ]
+    welded, faces = unique([key for key, _, _ in corners])
+    last = {key: (cell, edge) for key, cell, edge in corners}
+    return faces, [last[key][0] for key in welded], [last[key][1] for key in welded]

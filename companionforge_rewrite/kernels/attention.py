@@ -6,13 +6,27 @@ import numpy as np
 
 from companionforge_rewrite.kernels.attention_blocks import attend
 from companionforge_rewrite.kernels.call import Call
-from companionforge_rewrite.kernels.groups import first_equal_rows
+from companionforge_rewrite.kernels.groups import check_distinct, first_equal_rows
 from companionforge_rewrite.kernels.halves import FLOAT32, widen
-from companionforge_rewrite.kernels.jit import Array, entry
+from companionforge_rewrite.kernels.jit import Array
 from companionforge_rewrite.kernels.masks import check_mask
+from companionforge_rewrite.kernels.voxels import coarsen
 
 
 def keyed(call: Call, query: Array, key: Array, value: Array, groups: Array) -> None:
+    if call.attributes["last_digit"] == "slot":
+        check_distinct("window and slot", groups)
+        groups = groups[:, :-1].copy()
+    _attend(call, query, key, value, groups)
+
+
+def coordinate(call: Call, query: Array, key: Array, value: Array, coords: Array) -> None:
+    attributes = call.attributes
+    cells = coarsen(coords, attributes["batch_column"], attributes["window"], attributes["shift"])
+    _attend(call, query, key, value, cells)
+
+
+def _attend(call: Call, query: Array, key: Array, value: Array, groups: Array) -> None:
     threads, scale, mask_value = (
         call.threads,
         call.attributes["scale"],
@@ -30,22 +44,3 @@ def keyed(call: Call, query: Array, key: Array, value: Array, groups: Array) -> 
     if finite_mask:
         additive = call.attributes["mask_mode"] == "add"
         check_mask(threads, query, key, scale, firsts, log_totals, mask_value, additive)
-
-
-def coordinate(call: Call, query: Array, key: Array, value: Array, coords: Array) -> None:
-    attributes = call.attributes
-    cells = coords.copy()
-    _to_windows(cells, attributes["batch_column"], attributes["window"], attributes["shift"])
-    keyed(call, query, key, value, cells)
-
-
-@entry
-def _to_windows(
-    cells: Array, batch_column: int, window: tuple[int, ...], shift: tuple[int, ...]
-) -> None:
-    for axis in range(3):
-        column = axis + (0 <= batch_column <= axis)
-        for row in range(len(cells)):
-            # Storing the sum wraps it in the dtype of the coords.
-            cells[row, column] = np.uint64(cells[row, column]) + np.uint64(shift[axis])
-            cells[row, column] = cells[row, column] // window[axis] if window[axis] else 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from companionforge_rewrite.kernels.groups import sort_by_group
+from companionforge_rewrite.kernels.indices import sort_by_label
 from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, inline, native
 from companionforge_rewrite.kernels.matmul import PANEL, Rows, Shape, multiply, panel_offset
 from companionforge_rewrite.kernels.parallel import Threads, parallel_for
@@ -175,7 +175,7 @@ def attend(
     threads: Threads, layer: tuple[Array, Array, Array, Array, Array, float], firsts: Array
 ) -> None:
     """Attend among the rows that have the same entry in `firsts`, from `first_equal_rows`."""
-    order, starts = sort_by_group(firsts)
+    order, starts = sort_by_label(firsts, len(firsts))
     # A block is a range of queries and the range of their window. A task takes a run of blocks.
     blocks = np.empty((len(starts) + len(order) // _QUERY_BLOCK, 4), np.int64)
     bounds = np.zeros(ceil_div(len(order), _TASK_ROWS) + 1, np.int64)

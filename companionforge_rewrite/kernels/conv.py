@@ -1,6 +1,7 @@
 """SparseConv3D: each form's way to its neighbours, and its refusals."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -9,15 +10,16 @@ from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.conv_blocks import (
     convolve_indexed,
     convolve_keyed,
+    convolve_pairs,
     pack_weights,
 )
-from companionforge_rewrite.kernels.groups import first_equal_rows
 from companionforge_rewrite.kernels.halves import widen
+from companionforge_rewrite.kernels.indices import checked
 from companionforge_rewrite.kernels.jit import NO_FAULT, Array
-from companionforge_rewrite.kernels.keys import box_keys, first_outside, grid_keys, wrapped_keys
-from companionforge_rewrite.kernels.pages import MAX_ROWS, MISSING
+from companionforge_rewrite.kernels.neighbours import Neighbours, Search, by_coords, by_keys
+from companionforge_rewrite.kernels.sites import active_sites
+from companionforge_rewrite.kernels.voxels import Triple, as_columns, check_limits
 
-_Triple = tuple[int, ...]
 _WEIGHT_INPUT = 1
 
 
@@ -32,51 +34,69 @@ def indexed(call: Call, features: Array, weight: Array, bias: Array, neighbours:
         raise InputError(f"row {row} of neighbours has index {index}, but there are {length} rows")
 
 
-def keyed(
+def pairs(
     call: Call,
     features: Array,
     weight: Array,
     bias: Array,
-    cells: Array,
-    queries: Array,
-    steps: Array,
-    grid: Array,
+    sources: Array,
+    taps: Array,
+    targets: Array,
+    out_rows: Array,
 ) -> None:
-    max_rows = call.attributes["max_rows"]
-    if max_rows is not None and len(features) > max_rows:
-        raise InputError(f"there are {len(features)} rows, more than max_rows={max_rows}")
-    keys, size = grid_keys(cells, grid)
-    if size is not None and call.attributes["outside"] == "wrap":
-        keys = wrapped_keys(keys, queries, steps, size)
-    layer = _layer(call, features, bias, len(queries))
-    unsigned = keys.view(np.uint64), queries.view(np.uint64), steps.view(np.uint64)
-    if (row := convolve_keyed(call.threads, layer, *unsigned)) != NO_FAULT:
-        raise _repeated("key", keys, row)
+    layer, tap_count = _layer(call, features, bias, int(out_rows)), math.prod(weight.shape[1:4])
+    sources = checked("sources", sources, len(features))
+    taps = checked("taps", taps, tap_count, "taps")
+    targets = checked("targets", targets, int(out_rows))
+    convolve_pairs(call.threads, layer, sources, taps, targets, tap_count)
+
+
+def keyed(call: Call, features: Array, weight: Array, bias: Array, *key_inputs: Array) -> None:
+    _convolve(call, features, bias, by_keys(call.attributes, *key_inputs))
 
 
 def coordinate(call: Call, features: Array, weight: Array, bias: Array, coords: Array) -> None:
-    attributes = call.attributes
-    lower, upper = attributes["lower"], attributes["upper"]
-    if lower is not None and (row := first_outside(coords, lower, upper)) != NO_FAULT:
-        raise InputError(
-            f"row {row} of coords is {coords[row].tolist()}, outside the grid from "
-            f"lower={list(lower)} to upper={list(upper)}"
-        )
-    offsets, columns = _tap_offsets(
-        weight.shape[1:4], attributes["dilation"], attributes["padding"], attributes["batch_column"]
-    )
-    layer = _layer(call, features, bias, len(coords))
-    keys, steps = np.empty(len(coords), np.uint64), np.empty(len(offsets), np.uint64)
-    if not box_keys(coords, offsets, columns, keys, steps):
-        convolve_indexed(call.threads, layer, _scattered_table(coords, offsets), 0, len(coords))
-    elif (row := convolve_keyed(call.threads, layer, keys, keys, steps)) != NO_FAULT:
-        raise _repeated("voxel", coords, row)
+    check_limits("coords", coords, call.attributes)
+    neighbours = by_coords(coords, coords, _offsets(call, weight), call.attributes["batch_column"])
+    _convolve(call, features, bias, neighbours)
+
+
+def strided(call: Call, features: Array, weight: Array, bias: Array, coords: Array) -> None:
+    attributes, kernel = call.attributes, weight.shape[1:4]
+    check_limits("coords", coords, attributes)
+    padding = _padding(kernel, attributes["dilation"], attributes["padding"])
+    sites = active_sites(coords, kernel, padding, attributes)
+    origins = sites * _stride(call)
+    neighbours = by_coords(coords, origins, _offsets(call, weight), attributes["batch_column"])
+    _convolve(call, features, bias, neighbours)
+    call.output(1, sites.shape)[:] = sites
+    call.count(2, len(sites))
+
+
+def inverse(
+    call: Call, features: Array, weight: Array, bias: Array, coords: Array, fine_coords: Array
+) -> None:
+    check_limits("fine_coords", fine_coords, call.attributes)
+    stride, batch_column = _stride(call), call.attributes["batch_column"]
+    corners = coords * stride
+    if coords.dtype == np.int64 and (overflowed := corners // stride != coords).any():
+        row = overflowed.any(axis=1).argmax()
+        raise InputError(f"row {row} of coords is {coords[row].tolist()}: its stride overflows")
+    neighbours = by_coords(corners, fine_coords, -_offsets(call, weight), batch_column, coords)
+    _convolve(call, features, bias, neighbours)
+
+
+def _convolve(call: Call, features: Array, bias: Array, neighbours: Neighbours) -> None:
+    if isinstance(neighbours, Search):
+        layer = _layer(call, features, bias, len(neighbours.queries))
+        neighbours.refuse_repeat(convolve_keyed(call.threads, layer, *neighbours[:3]))
+    else:
+        layer = _layer(call, features, bias, len(neighbours))
+        convolve_indexed(call.threads, layer, neighbours, 0, len(features))
 
 
 def _layer(call: Call, features: Array, bias: Array, rows: int) -> tuple[Array, ...]:
     """The fields of a `Layer`. Numba takes a plain tuple from Python faster."""
-    if len(features) > MAX_ROWS:
-        raise InputError(f"there are {len(features)} rows, and the kernel takes {MAX_ROWS}")
     return (
         widen(features, call.threads),
         call.prepare(pack_weights, _WEIGHT_INPUT),
@@ -85,34 +105,25 @@ def _layer(call: Call, features: Array, bias: Array, rows: int) -> tuple[Array, 
     )
 
 
+def _stride(call: Call) -> Array:
+    return as_columns(call.attributes["stride"], call.attributes["batch_column"], 1)
+
+
+def _offsets(call: Call, weight: Array) -> Array:
+    attributes = call.attributes
+    return _tap_offsets(
+        weight.shape[1:4], attributes["dilation"], attributes["padding"], attributes["batch_column"]
+    )
+
+
+def _padding(kernel: Triple, dilation: Triple, padding: Triple | None) -> Triple:
+    return padding or tuple(k // 2 * d for k, d in zip(kernel, dilation, strict=True))
+
+
 @functools.lru_cache
 def _tap_offsets(
-    kernel: _Triple, dilation: _Triple, padding: _Triple | None, batch_column: int
-) -> tuple[Array, Array]:
-    """What each tap adds to a row of coords, and the columns from the fastest to the slowest."""
-    before = np.array(kernel) // 2 * dilation if padding is None else padding
-    offsets = np.argwhere(np.ones(kernel)) * dilation - before
-    if batch_column < 0:
-        return np.ascontiguousarray(offsets), np.array([2, 1, 0])
-    columns = [*(column for column in (3, 2, 1, 0) if column != batch_column), batch_column]
-    return np.ascontiguousarray(np.insert(offsets, batch_column, 0, axis=1)), np.array(columns)
-
-
-def _scattered_table(coords: Array, offsets: Array) -> Array:
-    """The neighbours of voxels that lie too far apart for any 64-bit key."""
-    coords, rows = coords.astype(np.int64), len(coords)
-    repeats = np.flatnonzero(first_equal_rows(coords) != np.arange(rows))
-    if len(repeats):
-        raise _repeated("voxel", coords, int(repeats[0]))
-    table = np.empty((rows, len(offsets)), np.int32)
-    for tap, offset in enumerate(offsets):
-        moved = coords + offset
-        found = first_equal_rows(np.concatenate([coords, moved]))[rows:]
-        overflowed = ((moved < coords) != (offset < 0)).any(axis=1)
-        table[:, tap] = np.where((found < rows) & ~overflowed, found, MISSING)
-    return table
-
-
-def _repeated(noun: str, values: Array, row: int) -> InputError:
-    first = (values[:row] == values[row]).reshape(row, -1).all(axis=1).argmax()
-    return InputError(f"row {row} repeats the {noun} {values[row].tolist()} of row {first}")
+    kernel: Triple, dilation: Triple, padding: Triple | None, batch_column: int
+) -> Array:
+    """What each tap adds to a row of coords."""
+    offsets = np.argwhere(np.ones(kernel)) * dilation - _padding(kernel, dilation, padding)
+    return as_columns(tuple(offsets.flat), batch_column)

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from companionforge_rewrite.kernels.halves import widen
+from companionforge_rewrite.kernels.indices import sort_by_label
 from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, inline, native
 from companionforge_rewrite.kernels.matmul import PANEL, Rows, Shape, multiply, panel_offset
 from companionforge_rewrite.kernels.pages import MISSING, Pages, ascending, build_pages, search
 from companionforge_rewrite.kernels.parallel import Threads, parallel_for
 from companionforge_rewrite.kernels.simd import LANES, aligned_zeros, ceil_div, copy, round_up
+from companionforge_rewrite.kernels.voxels import floor_divide
 
 
 class Layer(NamedTuple):
@@ -73,17 +75,41 @@ def _block(items: Array, block: int) -> tuple[int, Array]:
     return block * rows, items[block * rows : (block + 1) * rows]
 
 
+@inline
+def _width(layer: Layer) -> int:
+    return round_up(len(layer.bias), LANES)
+
+
+@native
+def _start_block(layer: Layer, count: int) -> tuple[Rows, Rows]:
+    """Room to list `count` pairs of a source row and a sum, and the sums, which start as bias."""
+    sums = Rows(aligned_zeros(count * _width(layer)), np.empty(count, np.int64))
+    for row in range(count):
+        copy(layer.bias, 0, sums.data, row * _width(layer), len(layer.bias), 1.0)
+    return Rows(layer.features, np.empty(count, np.int64)), sums
+
+
+@inline
+def _add_products(layer: Layer, tap: int, sources: Rows, sums: Rows, pairs: int) -> None:
+    """No sum may be listed twice."""
+    in_channels = layer.features.shape[1]
+    matrix = _packed_tap(layer.weights, tap, in_channels, len(layer.bias))
+    multiply(sources, 1, matrix, sums, Shape(pairs, in_channels, _width(layer)), True)
+
+
+@native
+def _finish_block(layer: Layer, first: int, sums: Rows) -> None:
+    channels = len(layer.bias)
+    for row in range(len(sums.offsets)):
+        copy(sums.data, row * _width(layer), layer.output, (first + row) * channels, channels, 1.0)
+
+
 @native
 def _convolve(layer: Layer, first: int, neighbours: Array) -> None:
     """Compute the output rows from `first` on. `neighbours[t, m]` is a valid row or MISSING."""
-    features, weights, bias, output = layer
     taps, count = neighbours.shape
-    in_channels, out_channels = features.shape[1], len(bias)
-    width = round_up(out_channels, LANES)
-    sources = Rows(features, np.empty(count, np.int64))
-    sums = Rows(aligned_zeros(count * width), np.empty(count, np.int64))
-    for row in range(count):
-        copy(bias, 0, sums.data, row * width, out_channels, 1.0)
+    in_channels, width = layer.features.shape[1], _width(layer)
+    sources, sums = _start_block(layer, count)
     for tap in range(taps):
         pairs = 0
         for row in range(count):
@@ -91,10 +117,8 @@ def _convolve(layer: Layer, first: int, neighbours: Array) -> None:
             neighbour, pair = neighbours[tap, row], np.uint64(pairs)
             sources.offsets[pair], sums.offsets[pair] = neighbour * in_channels, row * width
             pairs += neighbour != MISSING
-        matrix = _packed_tap(weights, tap, in_channels, out_channels)
-        multiply(sources, 1, matrix, sums, Shape(pairs, in_channels, width), True)
-    for row in range(count):
-        copy(sums.data, row * width, output, (first + row) * out_channels, out_channels, 1.0)
+        _add_products(layer, tap, sources, sums, pairs)
+    _finish_block(layer, first, sums)
 
 
 @native
@@ -150,3 +174,49 @@ def convolve_keyed(
         arguments = (Layer(*layer), pages, queries, steps, ascending(steps))
         parallel_for(threads, _keyed_block, _block_count(len(queries)), arguments)
     return repeat
+
+
+@native
+def _pairs_block(
+    block: int, layer: Layer, reads: Array, targets: Array, order: Array, starts: Array, taps: int
+) -> int:
+    first, output = _block(layer.output, block)
+    in_channels, width = layer.features.shape[1], _width(layer)
+    sources, sums = _start_block(layer, len(output))
+    listed_in, batch = np.zeros(len(output), np.int64), 0
+    for tap in range(taps):
+        place, stop = starts[block * taps + tap], starts[block * taps + tap + 1]
+        while place < stop:
+            # A batch ends before the first target that it has already.
+            batch, pairs = batch + 1, 0
+            for pair in order[place:stop]:
+                row = np.uint64(targets[np.uint64(pair)] - first)
+                if listed_in[row] == batch:
+                    break
+                listed_in[row] = batch
+                sources.offsets[pairs] = reads[np.uint64(pair)] * in_channels
+                sums.offsets[pairs] = np.int64(row) * width
+                pairs += 1
+            _add_products(layer, tap, sources, sums, pairs)
+            place += pairs
+    _finish_block(layer, first, sums)
+    return NO_FAULT
+
+
+@entry
+def convolve_pairs(
+    threads: Threads,
+    fields: tuple[Array, ...],
+    sources: Array,
+    taps: Array,
+    targets: Array,
+    tap_count: int,
+) -> None:
+    """All indices are in range, and none is negative."""
+    layer = Layer(*fields)
+    size, blocks = _block_rows(len(layer.output)), _block_count(len(layer.output))
+    labels = np.empty(len(targets), np.int64)
+    for pair in range(len(targets)):
+        labels[pair] = floor_divide(targets[pair], size) * tap_count + taps[pair]
+    order, starts = sort_by_label(labels, blocks * tap_count)
+    parallel_for(threads, _pairs_block, blocks, (layer, sources, targets, order, starts, tap_count))

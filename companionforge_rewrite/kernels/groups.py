@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.kernels.jit import Array, entry, inline, native
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
@@ -28,10 +29,10 @@ def empty_slots(entries: int) -> Array:
 
 
 @inline
-def _equal_rows(digits: Array, first: int, second: int) -> bool:
+def equal_rows(digits: Array, first: int, second: int) -> bool:
     difference = 0
     for column in range(digits.shape[1]):
-        difference |= digits[first, column] ^ digits[second, column]
+        difference |= digits[np.uint64(first), column] ^ digits[np.uint64(second), column]
     return difference == 0
 
 
@@ -46,7 +47,7 @@ def first_equal_rows(digits: Array) -> Array:
         for column in range(digits.shape[1]):
             digest = scramble(digest + np.uint64(digits[row, column]))
         slot = np.int64(digest) & mask
-        while slots[slot] and not _equal_rows(digits, slots[slot] - 1, row):
+        while slots[slot] and not equal_rows(digits, slots[slot] - 1, row):
             slot = (slot + 1) & mask
         if not slots[slot]:
             slots[slot] = row + 1
@@ -54,19 +55,13 @@ def first_equal_rows(digits: Array) -> Array:
     return firsts
 
 
-@native
-def sort_by_group(firsts: Array) -> tuple[Array, Array]:
-    """The rows, group after group, and where in that list each group starts and the last ends."""
-    places = np.zeros(len(firsts), np.int64)  # at a group's first row: its size, then its cursor
-    for first in firsts:
-        places[first] += 1
-    order, starts = np.empty(len(firsts), np.int64), np.zeros(len(firsts) + 1, np.int64)
-    groups = 0
-    for row, first in enumerate(firsts):
-        if row == first:
-            starts[groups + 1] = starts[groups] + places[row]
-            places[row] = starts[groups]
-            groups += 1
-        order[places[first]] = row
-        places[first] += 1
-    return order, starts[: groups + 1]
+def check_distinct(noun: str, digits: Array, shown: Array | None = None) -> None:
+    """Refuse a repeated row. The error shows that row of `shown`, if given."""
+    repeats = np.flatnonzero(first_equal_rows(digits) != np.arange(len(digits)))
+    if len(repeats):
+        raise repeated(noun, digits if shown is None else shown, int(repeats[0]))
+
+
+def repeated(noun: str, values: Array, row: int) -> InputError:
+    first = (values[:row] == values[row]).all(axis=tuple(range(1, values.ndim))).argmax()
+    return InputError(f"row {row} repeats the {noun} {values[row].tolist()} of row {first}")

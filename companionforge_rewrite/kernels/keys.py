@@ -1,13 +1,17 @@
-"""Turning cells and coordinates into the keys of a neighbour search."""
+"""Turning cells and coordinates into 64-bit keys, to search or to sort."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from companionforge_rewrite.errors import InputError
-from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry
+from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, inline
+
+MAX_VOLUME = 2.0**63
 
 _NO_GRID = [-1]
+_INT64_MAX = 2**63 - 1
 
 
 def grid_keys(cells: Array, grid: Array) -> tuple[Array, int | None]:
@@ -24,12 +28,20 @@ def grid_keys(cells: Array, grid: Array) -> tuple[Array, int | None]:
     return keys, size
 
 
-def wrapped_keys(keys: Array, queries: Array, steps: Array, size: int) -> Array:
-    """`keys`, and then each again as counted from the grid's end if any tap is negative."""
+def wrapped_keys(
+    keys: Array, queries: Array, steps: Array, size: int, flags: Array | None
+) -> Array:
+    """`keys`, and then each again as counted from the grid's end if any tap is negative.
+
+    `flags` shares out each query's taps evenly among its columns. Those under a 0 may stray.
+    """
     if _all_taps_inside(queries, steps, size):
         return keys
-    if (row := _first_stray_query(queries, steps, size)) != NO_FAULT:
-        stray = next(key for key in (queries[row] + steps).tolist() if not -size <= key < size)
+    if (row := _first_stray_query(queries, steps, size, flags)) != NO_FAULT:
+        reads = queries[row] + steps
+        if flags is not None:
+            reads = reads.reshape(flags.shape[1], -1)[flags[row] != 0].ravel()
+        stray = next(key for key in reads.tolist() if not -size <= key < size)
         raise InputError(f"row {row} of queries reads key {stray}, outside a grid of {size} cells")
     return np.concatenate([keys, keys - size])
 
@@ -62,43 +74,54 @@ def _all_taps_inside(queries: Array, steps: Array, size: int) -> bool:
 
 
 @entry
-def _first_stray_query(queries: Array, steps: Array, size: int) -> int:
+def _first_stray_query(queries: Array, steps: Array, size: int, flags: Array | None) -> int:
+    taps = len(steps)
     for row in range(len(queries)):
         start, stray = np.uint64(queries[row]) + np.uint64(size), False
-        for tap in range(len(steps)):
-            stray |= bool(start + np.uint64(steps[tap]) >= np.uint64(size) * np.uint64(2))
+        for tap in range(taps):
+            if start + np.uint64(steps[tap]) >= np.uint64(size) * np.uint64(2):
+                stray |= True if flags is None else flags[row, tap * flags.shape[1] // taps] != 0
         if stray:
             return row
     return NO_FAULT
 
 
-@entry
-def first_outside(coords: Array, lower: tuple[int, ...], upper: tuple[int, ...]) -> int:
-    for row in range(len(coords)):
-        for column in range(len(lower)):
-            if not lower[column] <= coords[row, column] < upper[column]:
-                return row
-    return NO_FAULT
+@inline
+def _extend(least: int, greatest: int, digits: Array, column: Any) -> tuple[int, int]:
+    for row in range(len(digits)):
+        least, greatest = min(least, digits[row, column]), max(greatest, digits[row, column])
+    return least, greatest
+
+
+@inline
+def _add_digit(keys: Array, digits: Array, column: Any, least: int, stride: Any) -> None:
+    for row in range(len(digits)):
+        keys[row] += (np.uint64(np.int64(digits[row, column])) - np.uint64(least)) * stride
 
 
 @entry
-def box_keys(coords: Array, offsets: Array, columns: Array, keys: Array, steps: Array) -> bool:
-    """Number voxels and offsets in a box around all that they reach, `columns[0]` fastest.
+def box_keys(
+    coords: Array, origins: Array, offsets: Array, columns: Array
+) -> tuple[Array, Array, Array, float]:
+    """Number the cells of a box around all that `offsets` reach, with `columns[0]` fastest.
 
-    Return False if that box has too many cells. Keys wrap, so the box needs no origin.
+    Return the unsigned keys of the three, which are sound if the volume, returned last, is below
+    MAX_VOLUME.
     """
-    keys[:], steps[:] = 0, 0
+    keys, queries = np.zeros(len(coords), np.uint64), np.zeros(len(origins), np.uint64)
+    steps = np.zeros(len(offsets), np.uint64)
     stride, volume = np.uint64(1), 1.0
     for column in columns:
-        least = greatest = coords[0, column] if len(coords) else 0
-        for row in range(len(coords)):
-            least, greatest = min(least, coords[row, column]), max(greatest, coords[row, column])
-            keys[row] += np.uint64(np.int64(coords[row, column])) * stride
+        column = np.uint64(column)
+        least, greatest = _extend(_INT64_MAX, -_INT64_MAX - 1, coords, column)
+        least, greatest = _extend(least, greatest, origins, column)
+        _add_digit(keys, coords, column, least, stride)
+        _add_digit(queries, origins, column, least, stride)
         reach = 0
         for tap in range(len(offsets)):
             reach = max(reach, abs(offsets[tap, column]))
             steps[tap] += np.uint64(offsets[tap, column]) * stride
-        span = np.uint64(np.int64(greatest)) - np.uint64(np.int64(least))
+        span = np.uint64(greatest) - np.uint64(least)
         stride *= span + np.uint64(reach + 1)
         volume *= float(span) + reach + 1
-    return volume < 2.0**63
+    return keys, queries, steps, min(volume, 2 * MAX_VOLUME)

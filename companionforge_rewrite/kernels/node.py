@@ -10,19 +10,42 @@ import onnx_ir as ir
 
 from companionforge_rewrite import registry
 from companionforge_rewrite.errors import ContractError, InputError
-from companionforge_rewrite.kernels import attention, conv
+from companionforge_rewrite.kernels import (
+    attention,
+    conv,
+    downsample,
+    dual_grid,
+    marching_cubes,
+    subdivide,
+    upsample,
+)
 from companionforge_rewrite.kernels.call import Allocate, Call
 from companionforge_rewrite.kernels.jit import Array, DType
+from companionforge_rewrite.kernels.pages import MAX_ROWS
 from companionforge_rewrite.kernels.parallel import THIS_THREAD, Threads
 from companionforge_rewrite.registry.spec import Attributes
 
 # Each is called as `kernel(call, *inputs)`.
 KERNELS: dict[tuple[str, str], Callable[..., None]] = {
     ("SparseConv3D", "indexed"): conv.indexed,
+    ("SparseConv3D", "pairs"): conv.pairs,
     ("SparseConv3D", "keyed"): conv.keyed,
     ("SparseConv3D", "coordinate"): conv.coordinate,
+    ("SparseConv3D", "strided"): conv.strided,
+    ("SparseConv3D", "inverse"): conv.inverse,
     ("SparseWindowAttention", "keyed"): attention.keyed,
     ("SparseWindowAttention", "coordinate"): attention.coordinate,
+    ("SparseDownsample", "indexed"): downsample.indexed,
+    ("SparseDownsample", "keyed"): downsample.keyed,
+    ("SparseDownsample", "coordinate"): downsample.coordinate,
+    ("SparseUpsample", "indexed"): upsample.indexed,
+    ("SparseUpsample", "coordinate"): upsample.coordinate,
+    ("SparseSubdivide", "coordinate"): subdivide.coordinate,
+    ("SparseSubdivide", "masked"): subdivide.masked,
+    ("MeshTopologyExtract", "dual_indexed"): dual_grid.indexed,
+    ("MeshTopologyExtract", "dual_keyed"): dual_grid.keyed,
+    ("MeshTopologyExtract", "dual_coordinate"): dual_grid.coordinate,
+    ("MeshTopologyExtract", "case_table"): marching_cubes.case_table,
 }
 
 _data_type = functools.cache(ir.DataType.from_numpy)
@@ -68,6 +91,8 @@ class Node:
         if signature != checked:
             types = [registry.TensorType(_data_type(dtype), shape) for dtype, shape in signature]
             outputs = self.form.infer(self._attributes, types)
+            if (rows := max(len(array) for array in inputs if array.ndim)) > MAX_ROWS:
+                raise InputError(f"there are {rows} rows, and the kernels take {MAX_ROWS}")
             dtypes = [output.dtype.numpy() for output in outputs if output.dtype]
             self._last_checked = signature, dtypes
         return dtypes

@@ -138,8 +138,15 @@ def _binary(operation: Callable[[Any, Any, Any], Any]) -> Callable[..., Vector]:
 add = _binary(ir.IRBuilder.fadd)
 subtract = _binary(ir.IRBuilder.fsub)
 times = _binary(ir.IRBuilder.fmul)
+divide = _binary(ir.IRBuilder.fdiv)
 # Where either is NaN, this gives the second.
 maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+@_binary
+def maximum_or_nan(builder: Any, a: Any, b: Any) -> Any:
+    first = builder.or_(builder.fcmp_ordered(">=", a, b), builder.fcmp_unordered("uno", a, a))
+    return builder.select(first, a, b)
 
 
 @intrinsic

@@ -2,13 +2,12 @@ import numpy as np
 import onnx_ir as ir
 import oracles
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from kernels.samples import examples
 
 from companionforge_rewrite import kernels
 from companionforge_rewrite.errors import ContractError, InputError
-
-examples = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
 
 def layer(rows, heads=2, head_channels=8, value_channels=5, dtype=np.float32):
@@ -155,3 +154,14 @@ class TestFiniteMask:
             assert leak > 0.99e-6
         else:
             assert leak < 1.01e-6
+
+
+def test_a_slot_is_no_part_of_the_window():
+    operands, groups = layer(4), np.array([[7, 0], [3, 0], [7, 1], [3, 5]])
+    output = attend("keyed", *operands, groups, last_digit="slot")
+    np.testing.assert_allclose(output, oracles.attend(*operands, groups[:, :1].tolist()), atol=1e-5)
+
+
+def test_refuses_two_rows_in_one_slot():
+    with pytest.raises(InputError, match=r"row 2 repeats the window and slot \[7, 1\] of row 0"):
+        attend("keyed", *layer(3), [[7, 1], [3, 1], [7, 1]], last_digit="slot")

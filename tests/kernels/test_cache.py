@@ -14,7 +14,7 @@ NOTICE = "companionforge: compiling kernels, which takes some seconds\n"
 SCRIPT = """
 import sys
 import numpy as np
-from companionforge_rewrite.kernels.keys import first_outside
+from companionforge_rewrite.kernels.voxels import first_outside
 assert first_outside(np.array([[1], [2], [9]], sys.argv[1]), (0,), (5,)) == 2
 """
 

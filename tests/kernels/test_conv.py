@@ -2,31 +2,29 @@ import numpy as np
 import onnx_ir as ir
 import oracles
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from kernels.samples import (
+    INT64,
+    assert_count,
+    assert_integers,
+    clouds,
+    examples,
+    seeds,
+    triples,
+    voxels,
+)
 
 from companionforge_rewrite import kernels
 from companionforge_rewrite.errors import ContractError, InputError
 
-INT64 = np.iinfo(np.int64)
 CUBE = (3, 3, 3)
-examples = settings(derandomize=True, deadline=None, database=None, max_examples=60)
-seeds = st.integers(0, 2**32 - 1)
-
-
-def triples(low, high):
-    return st.tuples(*[st.integers(low, high)] * 3)
 
 
 def layer(rows, kernel=CUBE, in_channels=3, out_channels=5, dtype=np.float32):
     rng = np.random.default_rng(rows)
     shapes = (rows, in_channels), (out_channels, *kernel, in_channels), (out_channels,)
     return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
-
-
-def voxels(seed, shape=(2, 5, 6, 7), fill=0.4):
-    rng = np.random.default_rng(seed)
-    return rng.permutation(np.argwhere(rng.random(shape) < fill))
 
 
 def convolve(form, *inputs, **attributes):
@@ -260,3 +258,100 @@ class TestCoordinate:
     def test_refuses_another_row_count(self):
         with pytest.raises(ContractError, match="coords has 2 rows, but features has 3"):
             convolve("coordinate", *layer(3), np.eye(2, 4, dtype=np.int64))
+
+
+class TestPairs:
+    @examples
+    @given(seeds, st.sampled_from([1, 40]), st.sampled_from([1, 7, 700]), st.integers(0, 2000))
+    def test_every_repeat_adds(self, seed, rows, out_rows, count):
+        rng, operands = np.random.default_rng(seed), layer(rows, (2, 1, 3))
+        pairs = [rng.integers(-length, length, count) for length in (rows, 6, out_rows)]
+        wanted = oracles.convolve_pairs(*operands, *pairs, out_rows)
+        output = convolve("pairs", *operands, *pairs, out_rows)
+        np.testing.assert_allclose(output, wanted, rtol=2e-4, atol=2e-3)
+
+    def test_no_rows(self):
+        assert convolve("pairs", *layer(0), *np.zeros((3, 0), np.int64), 0).shape == (0, 5)
+
+    @pytest.mark.parametrize(
+        ("pair", "out_rows", "message"),
+        [
+            ((4, 0, 0), 2, "row 1 of sources has index 4, but there are 4 rows"),
+            ((0, -28, 0), 2, "row 1 of taps has index -28, but there are 27 taps"),
+            ((0, 0, INT64.min), 2, "row 1 of targets has index -922.*, but there are 2 rows"),
+            ((0, 0, 0), -1, "an output would have -1 rows"),
+            ((0, 0, 0), 2**40, "an output would have 1099511627776 rows"),
+            ((0, 0, 0), 2**28, r"shape \[268435456, 5\] is too large for these inputs"),
+        ],
+    )
+    def test_refusals(self, pair, out_rows, message):
+        with pytest.raises(InputError, match=message):
+            convolve("pairs", *layer(4), *([0, index] for index in pair), out_rows)
+
+
+class TestStridedAndInverse:
+    geometries = st.fixed_dictionaries(
+        {"stride": triples(1, 4), "dilation": triples(1, 2), "padding": st.none() | triples(-1, 3)}
+    )
+
+    @staticmethod
+    def check_strided(coords, kernel=CUBE, **attributes):
+        operands = layer(len(coords), kernel)
+        output, sites, count = kernels.run(
+            "SparseConv3D", "strided", *operands, coords, **attributes
+        )
+        wanted, neighbours = oracles.strided_neighbours(coords, kernel, **attributes)
+        assert_integers(sites, wanted)
+        assert_count(count, len(wanted))
+        assert_convolves(output, operands, neighbours)
+
+    @staticmethod
+    def check_inverse(coords, fine_coords, kernel=CUBE, **attributes):
+        operands = layer(len(coords), kernel)
+        output = convolve("inverse", *operands, coords, fine_coords, **attributes)
+        neighbours = oracles.inverse_neighbours(coords, fine_coords, kernel, **attributes)
+        assert_convolves(output, operands, neighbours)
+
+    @examples
+    @given(clouds(), triples(1, 4), geometries, triples(1, 5), st.data())
+    def test_strided_matches_the_oracle(self, cloud, kernel, geometry, out_shape, data):
+        coords, batch_column = cloud
+        order = data.draw(st.none() | st.permutations(range(coords.shape[1])))
+        geometry |= {"out_shape": out_shape, "sort_order": order, "batch_column": batch_column}
+        self.check_strided(coords, kernel, **geometry)
+
+    @examples
+    @given(clouds(), triples(1, 4), geometries, seeds, st.sampled_from([0, 1, 200]))
+    def test_inverse_matches_the_oracle(self, cloud, kernel, geometry, seed, rows):
+        coords, batch_column = cloud
+        fine = np.random.default_rng(seed).integers(-4, 4, (rows, coords.shape[1]), coords.dtype)
+        self.check_inverse(coords, fine, kernel, batch_column=batch_column, **geometry)
+
+    def test_many_blocks(self):
+        coords = voxels(0, (2, 30, 30, 30), 0.1)
+        self.check_strided(coords, stride=(2, 2, 2), out_shape=(15, 15, 15))
+
+    def test_voxels_far_apart(self):
+        far = [[INT64.max] * 4, [INT64.min] * 4, [INT64.min, 2**31, 2**31, 2**31]]
+        coords = np.concatenate([voxels(0), far])
+        self.check_strided(coords, stride=(2, 2, 2), out_shape=(2**31 - 1,) * 3)
+        self.check_inverse(np.unique(coords // 2, axis=0), coords, stride=(2, 2, 2))
+
+    @pytest.mark.parametrize(
+        ("coords", "message"),
+        [
+            ([[0, 1, 2, 3], [0, 1, 2, 3]], r"row 1 repeats the voxel \[0, 1, 2, 3\] of row 0"),
+            ([[0, 1, 2, 3], [0, 1, 2, 8]], r"row 1 of (fine_)?coords is \[0, 1, 2, 8\], outside"),
+        ],
+    )
+    def test_refusals(self, coords, message):
+        attributes = {"stride": (2, 2, 2), "lower": (0, 0, 0, 0), "upper": (1, 8, 8, 8)}
+        with pytest.raises(InputError, match=message):
+            convolve("strided", *layer(2), coords, out_shape=(4, 4, 4), **attributes)
+        with pytest.raises(InputError, match=message):
+            convolve("inverse", *layer(2), coords, coords, **attributes)
+
+    def test_inverse_refuses_a_site_beyond_int64(self):
+        coords = [[0, 0, 0, 0], [0, 0, 2**62, 0]]
+        with pytest.raises(InputError, match=r"row 1 of coords is .* overflows"):
+            convolve("inverse", *layer(2), coords, coords, stride=(4, 4, 4))

@@ -259,7 +259,7 @@ class TestRunning:
         def positives(call, x):
             (rows,) = np.nonzero(x > 0)
             call.float32_output(0, rows.shape)[:] = x[rows]
-            call.output(1, ())[...] = len(rows)
+            call.count(1, len(rows))
             if call.attributes:
                 call.output(2, rows.shape)[:] = rows + call.attributes["first_row"]
 

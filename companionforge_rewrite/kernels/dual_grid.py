@@ -1,0 +1,124 @@
+"""MeshTopologyExtract's dual forms: each one's way to its rings, and the quads that they make."""
+
+import functools
+
+import numpy as np
+
+from companionforge_rewrite.errors import InputError
+from companionforge_rewrite.kernels.call import Call
+from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, native
+from companionforge_rewrite.kernels.neighbours import as_table, by_coords, by_keys
+from companionforge_rewrite.kernels.parallel import Threads, parallel_for
+from companionforge_rewrite.kernels.simd import ceil_div
+from companionforge_rewrite.kernels.voxels import as_columns, check_limits
+from companionforge_rewrite.registry.mesh import RING
+
+_BLOCK = 2048
+
+
+def indexed(call: Call, flags: Array, neighbours: Array) -> None:
+    attributes, threads = call.attributes, call.threads
+    splits = _splits(attributes["splits"], attributes["split_count"])
+    by_edge = attributes["order"] == "edge"
+    row, made, starts = _find_quads(threads, flags, neighbours, len(splits), by_edge)
+    if row != NO_FAULT:
+        raise InputError(
+            f"row {row} of flags is {flags[row].tolist()}, but flags run from 0 to "
+            f"split_count={len(splits)}"
+        )
+    quads = int(starts[-1])
+    faces = call.output(0, (quads, splits.shape[1]))
+    outputs = faces, call.output(1, (quads,)), call.output(2, (quads,))
+    _write_quads(threads, flags, neighbours, splits, made, starts, outputs)
+    call.count(3, quads)
+
+
+def keyed(
+    call: Call, flags: Array, cells: Array, queries: Array, steps: Array, grid: Array
+) -> None:
+    search = by_keys(call.attributes, cells, queries, steps, grid, flags)
+    indexed(call, flags, as_table(search, call.threads))
+
+
+def coordinate(call: Call, flags: Array, coords: Array) -> None:
+    check_limits("coords", coords, call.attributes)
+    batch_column = call.attributes["batch_column"]
+    rings = as_columns(call.attributes["rings"], batch_column)
+    indexed(call, flags, as_table(by_coords(coords, coords, rings, batch_column), call.threads))
+
+
+@functools.lru_cache
+def _splits(places: tuple[int, ...], count: int) -> Array:
+    return np.array(places, np.uint64).reshape(count, -1)
+
+
+@native
+def _find_in_part(
+    part: int, flags: Array, rings: Array, splits: int, by_edge: bool, made: Array, counts: Array
+) -> int:
+    """List a part's quads as (row, edge). A part is a block of rows, with one edge or with all."""
+    rows, edges = flags.shape
+    edge, block = divmod(part, ceil_div(rows, _BLOCK))
+    first_edge, last_edge = (edge, edge + 1) if by_edge else (0, edges)
+    quads, count = made[part], 0
+    for row in range(np.uint64(block * _BLOCK), np.uint64(min((block + 1) * _BLOCK, rows))):
+        for edge in range(np.uint64(first_edge), np.uint64(last_edge)):
+            flag, signs = flags[row, edge], 0
+            if not 0 <= flag <= splits:
+                return np.int64(row)
+            for place in range(RING):
+                signs |= rings[row, edge * np.uint64(RING) + np.uint64(place)]
+            # Always write and only sometimes advance, as a branch here would be mispredicted.
+            quads[np.uint64(count), 0], quads[np.uint64(count), 1] = row, edge
+            count += (flag != 0) & (signs >= 0)
+    counts[part] = count
+    return NO_FAULT
+
+
+@entry
+def _find_quads(
+    threads: Threads, flags: Array, rings: Array, splits: int, by_edge: bool
+) -> tuple[int, Array, Array]:
+    """The first row with a bad flag, each part's quads, and how many come before each part."""
+    rows, edges = flags.shape
+    parts = ceil_div(rows, _BLOCK) * (edges if by_edge else 1)
+    made = np.empty((parts, min(rows, _BLOCK) * (1 if by_edge else edges), 2), np.uint32)
+    starts = np.zeros(parts + 1, np.int64)
+    arguments = (flags, rings, splits, by_edge, made, starts[1:])
+    fault = parallel_for(threads, _find_in_part, parts, arguments)
+    for part in range(parts):
+        starts[part + 1] += starts[part]
+    return fault, made, starts
+
+
+@native
+def _write_part(
+    part: int,
+    flags: Array,
+    rings: Array,
+    splits: Array,
+    made: Array,
+    starts: Array,
+    outputs: tuple[Array, ...],
+) -> int:
+    faces, voxels, edges = outputs
+    for i in range(starts[part + 1] - starts[part]):
+        quad, row, edge = np.uint64(starts[part] + i), made[part, i, 0], made[part, i, 1]
+        split, ring = np.uint64(flags[row, edge] - 1), edge * np.uint64(RING)
+        for corner in range(splits.shape[1]):
+            faces[quad, corner] = rings[row, ring + splits[split, corner]]
+        voxels[quad], edges[quad] = row, edge
+    return NO_FAULT
+
+
+@entry
+def _write_quads(
+    threads: Threads,
+    flags: Array,
+    rings: Array,
+    splits: Array,
+    made: Array,
+    starts: Array,
+    outputs: tuple[Array, ...],
+) -> None:
+    parallel_for(threads, _write_part, len(made), (flags, rings, splits, made, starts, outputs))

@@ -1,0 +1,53 @@
+"""Where a strided convolution has an output."""
+
+import math
+
+import numpy as np
+
+from companionforge_rewrite.kernels.jit import Array, entry
+from companionforge_rewrite.kernels.sorting import sorted_groups
+from companionforge_rewrite.kernels.voxels import Triple, column_of, floor_divide
+from companionforge_rewrite.registry.spec import Attributes
+
+
+def active_sites(coords: Array, kernel: Triple, padding: Triple, attributes: Attributes) -> Array:
+    """The sites at which some tap finds a voxel, sorted."""
+    stride, dilation = attributes["stride"], attributes["dilation"]
+    # Along an axis, the taps that can reach one voxel lie `stride / gcd` apart.
+    most = math.prod(
+        math.ceil(k * math.gcd(s, d) / s) for k, s, d in zip(kernel, stride, dilation, strict=True)
+    )
+    sites = np.empty((len(coords) * most, coords.shape[1]), np.int64)
+    geometry = kernel, stride, dilation, padding, attributes["out_shape"]
+    sites = sites[: _list_sites(coords, attributes["batch_column"], geometry, sites)]
+    order, starts = sorted_groups(sites, attributes["sort_order"])
+    return sites.take(order[starts[:-1]], axis=0)
+
+
+@entry
+def _list_sites(
+    coords: Array, batch_column: int, geometry: tuple[Triple, ...], sites: Array
+) -> int:
+    """List the sites that reach each voxel, and return their number."""
+    kernel, stride, dilation, padding, out_shape = geometry
+    along, counts = np.empty((3, max(kernel) + 1), np.int64), np.empty(3, np.int64)
+    x, y, z = column_of(0, batch_column), column_of(1, batch_column), column_of(2, batch_column)
+    count = 0
+    for row in range(len(coords)):
+        for axis in range(3):
+            # Should this wrap, it is still far outside `out_shape`.
+            position = np.uint64(coords[row, column_of(axis, batch_column)])
+            found = 0
+            for tap in range(kernel[axis]):
+                reach = np.int64(position + np.uint64(padding[axis] - tap * dilation[axis]))
+                along[axis, found] = site = floor_divide(reach, stride[axis])
+                found += (0 <= site < out_shape[axis]) & (site * stride[axis] == reach)
+            counts[axis] = found
+        for i in range(counts[0]):
+            for j in range(counts[1]):
+                for k in range(counts[2]):
+                    site = sites[count]
+                    site[batch_column] = coords[row, batch_column]  # with none, z overwrites it
+                    site[x], site[y], site[z] = along[0, i], along[1, j], along[2, k]
+                    count += 1
+    return count

@@ -1,0 +1,69 @@
+"""Grouping the equal rows of an integer matrix in sorted order, as ONNX's Unique does."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from companionforge_rewrite.kernels.groups import equal_rows
+from companionforge_rewrite.kernels.jit import Array, entry
+from companionforge_rewrite.kernels.keys import MAX_VOLUME, box_keys
+
+
+def sorted_groups(digits: Array, columns: Sequence[int] | None = None) -> tuple[Array, Array]:
+    """Sort the rows stably by `columns`, the slowest first, or else from left to right.
+
+    Return the rows in that order, and where in it each group starts and the last ends.
+    """
+    fastest_first = np.array((columns or range(digits.shape[1]))[::-1], np.int64)
+    no_offsets = np.empty((0, digits.shape[1]), np.int64)
+    keys, _, _, volume = box_keys(digits, digits[:0], no_offsets, fastest_first)
+    if volume < MAX_VOLUME or len(fastest_first) == 1:
+        order, digits = _argsort(keys, min(int(volume).bit_length(), 64)), keys[:, None]
+    else:
+        order = np.lexsort(digits.T[fastest_first])
+    return order, _group_starts(digits, order)
+
+
+def _argsort(keys: Array, key_bits: int) -> Array:
+    """A radix sort whose digits are so wide that most keys have only one.
+
+    numpy sorts values with SIMD, many times faster than its stable argsort. So each digit carries
+    its place in its low bits.
+    """
+    place_bits, order = len(keys).bit_length(), None
+    for shift in range(0, key_bits, 64 - place_bits):
+        tagged = _tag(keys if order is None else keys[order], shift, place_bits)
+        tagged.sort()
+        places = tagged.view(np.int64)
+        places &= (1 << place_bits) - 1
+        order = places if order is None else order[places]
+    assert order is not None
+    return order
+
+
+@entry
+def _tag(keys: Array, shift: int, place_bits: int) -> Array:
+    tagged = np.empty(len(keys), np.uint64)
+    for place in range(len(keys)):
+        tagged[place] = keys[place] >> np.uint64(shift) << np.uint64(place_bits) | np.uint64(place)
+    return tagged
+
+
+@entry
+def _group_starts(digits: Array, order: Array) -> Array:
+    starts, groups = np.empty(len(order) + 1, np.int64), min(len(order), 1)
+    starts[0] = 0
+    for place in range(1, len(order)):
+        starts[np.uint64(groups)] = place
+        groups += not equal_rows(digits, order[place - 1], order[place])
+    starts[groups] = len(order)
+    return starts[: groups + 1]
+
+
+@entry
+def number_groups(order: Array, starts: Array, labels: Array) -> None:
+    """Set `labels` to each row's group."""
+    group = 0
+    for place, row in enumerate(order):
+        group += place == starts[np.uint64(group + 1)]
+        labels[np.uint64(row)] = group
