@@ -38,6 +38,9 @@ def _optimize(arguments: argparse.Namespace) -> int:
     source, target, report_path = arguments.model, arguments.output, arguments.report
     if target is None and not arguments.dry_run:
         arguments.parser.error("give -o OUT, or --dry-run")
+    if report_path and report_path.suffix != ".json":
+        # So that no slip can make it overwrite a model's weights.
+        raise ModelError(f"the report's name must end in .json, unlike {report_path}")
     if report_path and report_path.resolve() in {p.resolve() for p in (source, target) if p}:
         raise ModelError(f"the report would overwrite the model {report_path}")
     rules = [*builtin_rules(), *(rule for pack in arguments.rules for rule in load_pack(pack))]
@@ -71,14 +74,14 @@ def _parser() -> argparse.ArgumentParser:
     optimize.add_argument("-o", "--output", metavar="OUT", type=Path, help="may be IN itself")
     optimize.add_argument("--dry-run", action="store_true", help="report, and write no model")
     for flag, metavar, text in (
-        ("--only", "GLOB", "fuse with these rules alone, such as 'conv.*'"),
+        ("--only", "GLOB", "narrow each stage that the glob matches in, as with 'conv.*'"),
         ("--skip", "GLOB", "leave these rules out"),
         ("--rules", "PACK", "add a rule pack: file.py, module, module:name or an installed name"),
     ):
         optimize.add_argument(
             flag, metavar=metavar, action="append", default=[], help=f"{text} (repeatable)"
         )
-    optimize.add_argument("--report", metavar="FILE", type=Path, help="write the report as JSON")
+    optimize.add_argument("--report", metavar="FILE.json", type=Path, help="write the report")
     optimize.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
 

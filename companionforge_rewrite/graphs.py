@@ -19,6 +19,12 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, with those of the nodes in its subgraphs."""
+    for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+        yield from (value for value in reader.inputs if value is not None)
+
+
 def bodies(model: ir.Model) -> list[ir.Graph]:
     """The main graph, and that of each function."""
     return [model.graph, *(function.graph for function in model.functions.values())]
@@ -50,6 +56,12 @@ def check_wiring(graph: ir.Graph, known: set[ir.Value] | None = None) -> None:
     check(graph.outputs, "an output")
 
 
+def is_sorted(graph: ir.Graph) -> bool:
+    place = {node: number for number, node in enumerate(graph.all_nodes())}
+    sources = ((node, value.producer()) for node in place for value in node.inputs if value)
+    return all(source is None or place[source] < place[node] for node, source in sources)
+
+
 def needed_nodes(graph: ir.Graph) -> set[ir.Node]:
     """The nodes, at any depth, that some output of `graph` depends on."""
     needed: set[ir.Node] = set()
@@ -76,5 +88,5 @@ def ancestors(values: Sequence[ir.Value], follow: Callable[[ir.Value], bool]) ->
             ordered[node] = None
         else:
             stack.append((value, True))
-            stack += [(source, False) for source in reversed(node.inputs) if source is not None]
+            stack += [(source, False) for source in list(reads(node))[::-1]]
     return list(ordered)

@@ -56,7 +56,7 @@ def load_pack(source: str) -> RulePack:
             found = runpy.run_path(source).get("PACK")
         else:
             found = pkgutil.resolve_name(source if ":" in source else f"{source}:PACK")
-    except Exception as error:  # a pack is the user's code, and may raise anything
+    except (Exception, SystemExit) as error:  # a pack is the user's code, and may raise anything
         raise RuleError(
             f"cannot load rules from {source!r}: {type(error).__name__}: {error}"
         ) from error

@@ -2,6 +2,16 @@
 
 from companionforge_rewrite import RulePack
 
-from . import attention, canonicalise, conv, tidy
+from . import attention, canonicalise, conv, lookup, mesh, resample, tidy
 
-PACK = RulePack([*canonicalise.RULES, *conv.RULES, *attention.RULES, *tidy.RULES])
+PACK = RulePack(
+    [
+        *canonicalise.RULES,
+        *lookup.RULES,
+        *conv.RULES,
+        *attention.RULES,
+        *resample.RULES,
+        *mesh.RULES,
+        *tidy.RULES,
+    ]
+)

@@ -8,10 +8,13 @@ import onnx_ir as ir
 
 from companionforge_rewrite import Stage, StagedRule, any_node
 from companionforge_rewrite.analysis import Facts, Glue
-from companionforge_rewrite.analysis.terms import Load
+from companionforge_rewrite.analysis.algebra import variable
+from companionforge_rewrite.analysis.terms import Found, Load, find
 from companionforge_rewrite.analysis.views import viewed
 from companionforge_rewrite.graphs import ancestors
 from companionforge_rewrite.registry import DOMAIN
+
+from .lookup.coords import columns_of, is_coords
 
 
 def layout(op: Any, out: ir.Value) -> ir.Value | None:
@@ -24,7 +27,11 @@ def layout(op: Any, out: ir.Value) -> ir.Value | None:
     while (earlier := viewed(facts, element)) is not None:
         element, steps = earlier, steps + 1
     source = element.value.producer()
-    if steps < 2 or source is None or source.domain != DOMAIN:
+    if (
+        steps < (1 if "is_rewritten" in out.meta else 2)
+        or source is None
+        or source.domain != DOMAIN
+    ):
         return None
     return Glue(facts).tensor(element, axes, out.dtype)
 
@@ -40,7 +47,37 @@ def shape(op: Any, out: ir.Value) -> ir.Value | None:
     if not sizes or all(node.graph is not None for node in ancestors([out], is_only_measured)):
         return None
     glue = Glue(facts)
-    return glue.reshape(glue.vector(sizes), glue.shape(out))
+    result = glue.reshape(glue.vector(sizes), glue.shape(out))
+    return None if out.producer() in ancestors([result], lambda _: True) else result
+
+
+def slice_update(op: Any, out: ir.Value) -> ir.Value | None:
+    """Coords that are updated a slice at a time on their way to a fused op need no ScatterND."""
+    facts = Facts.of(out)
+    if not is_coords(facts, out) or not _feeds_fused_op(facts, out):
+        return None
+    row = variable("row", (facts.shape(out) or ())[0])
+    columns = [facts.trace(column) for column in columns_of(facts, out, row)]
+    if find(Found, *columns) or out in (element.value for element in find(Load, *columns)):
+        return None
+    assert out.dtype is not None
+    return Glue(facts).stack(columns, (row,), out.dtype)
+
+
+def _transposed_scatter(op: Any) -> Any:
+    return op.Transpose(op.ScatterND(_allow_other_inputs=True), _outputs=["out"])
+
+
+def _feeds_fused_op(facts: Facts, value: ir.Value) -> bool:
+    pending = [value]
+    seen: set[ir.Node] = set()
+    while pending:
+        for user in set(facts.consumers(pending.pop())) - seen:
+            if user.domain == DOMAIN:
+                return True
+            seen.add(user)
+            pending += [v for v in user.outputs if v.dtype is not None and v.dtype.is_integer()]
+    return False
 
 
 _LAYOUT_OPS = ("Flatten", "Gather", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -54,4 +91,6 @@ RULES = [
         StagedRule(f"tidy.{op.lower()}", Stage.TIDY, any_node(op), shape)
         for op in ("Shape", "Size")
     ),
+    StagedRule("tidy.slice_update.direct", Stage.TIDY, any_node("ScatterND"), slice_update),
+    StagedRule("tidy.slice_update.transposed", Stage.TIDY, _transposed_scatter, slice_update),
 ]

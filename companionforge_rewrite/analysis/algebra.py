@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -51,6 +52,10 @@ FLOAT_OPS: dict[str, Callable[..., Any]] = {
     "Div": np.divide,
     "Neg": np.negative,
     "Floor": np.floor,
+    "Abs": np.abs,
+    "Log": np.log,
+    "Max": lambda *operands: functools.reduce(np.maximum, operands),
+    "Min": lambda *operands: functools.reduce(np.minimum, operands),
     "Cast": np.asarray,
 }
 
@@ -163,6 +168,11 @@ def position(index: Expr, size: Expr) -> Expr:
     if split := cases(index):
         return select(split[0], position(split[1], size), position(split[2], size))
     return Position(index, size)
+
+
+def as_given(index: Expr, size: Expr) -> Expr:
+    """The index to hand to an op that, like Gather, counts a negative one back from `size`."""
+    return index.operand if isinstance(index, Position) and index.size == size else index
 
 
 def kept(selection: Selection, rank: Expr) -> Expr:

@@ -11,6 +11,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 from onnxscript.rewriter._basics import MatchFailureError
 
+from companionforge_rewrite import ops
 from companionforge_rewrite.analysis.facts import Facts
 from companionforge_rewrite.analysis.operators.site import INTERNAL_DOMAIN, Tensor
 from companionforge_rewrite.analysis.terms import Expr, Index, Load, Term, find
@@ -29,6 +30,13 @@ class Builder(abc.ABC):
             raise MatchFailureError("the rank of an operand is unknown", value)
         return shape
 
+    def adopt(self, value: ir.Value, shape: Sequence[Expr]) -> ir.Value:
+        """Take in a new value whose sizes the caller knows better, as from what it replaces."""
+        for node in ops.nodes_of(value):
+            self.facts.add_node(node)
+        self.facts.declare(value, Tensor(value.dtype, tuple(shape)))
+        return value
+
     def node(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         key = (op_type, inputs, *attributes.items())
         if key not in self._made:
@@ -38,9 +46,15 @@ class Builder(abc.ABC):
         return self._made[key]
 
     def idiom(
-        self, name: str, operands: Sequence[ir.Value], shape: Index, meaning: object, reads: Index
+        self,
+        name: str,
+        operands: Sequence[ir.Value],
+        shape: Index,
+        meaning: object,
+        reads: Index,
+        dtype: ir.DataType | None = None,
     ) -> ir.Value:
-        """An internal node that names an idiom. It has the dtype of its first operand.
+        """An internal node that names an idiom. Its dtype defaults to its first operand's.
 
         The values in the formulas `reads` follow as inputs, which keeps them in the graph.
         """
@@ -48,7 +62,7 @@ class Builder(abc.ABC):
         node = ir.node(name, [*operands, *dict.fromkeys(indices)], domain=INTERNAL_DOMAIN)
         output = node.outputs[0]
         output.meta["meaning"] = meaning
-        self.facts.declare(output, Tensor(operands[0].dtype, shape))
+        self.facts.declare(output, Tensor(dtype or operands[0].dtype, shape))
         return output
 
     def constant(self, tensor: ir.TensorProtocol) -> ir.Value:

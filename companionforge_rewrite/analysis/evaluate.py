@@ -72,7 +72,9 @@ def _evaluate(term: t.Term, of: Any) -> Any:
         case t.All(conditions):
             return functools.reduce(np.logical_and, map(of, conditions))
         case t.Apply(op, dtype, operands):
-            return np.asarray(FLOAT_OPS[op](*map(of, operands))).astype(dtype.numpy())
+            # A Cast that widens is no part of a formula, so an operand may be narrower.
+            arrays = (np.asarray(of(x), None if op == "Cast" else dtype.numpy()) for x in operands)
+            return np.asarray(FLOAT_OPS[op](*arrays)).astype(dtype.numpy())
     raise AssertionError(f"{term} is not constant")
 
 

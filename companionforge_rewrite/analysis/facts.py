@@ -17,10 +17,26 @@ from companionforge_rewrite.analysis import constants
 from companionforge_rewrite.analysis.algebra import variable
 from companionforge_rewrite.analysis.evaluate import can_evaluate, evaluate
 from companionforge_rewrite.analysis.operators import inferred
-from companionforge_rewrite.analysis.operators.site import DESCRIPTIONS, Site, Tensor, UnknownError
+from companionforge_rewrite.analysis.operators.site import (
+    DESCRIPTIONS,
+    Scattered,
+    Site,
+    Tensor,
+    UnknownError,
+)
 from companionforge_rewrite.analysis.sizes import Sizes
-from companionforge_rewrite.analysis.terms import Expr, Index, Load, Sum, Term, find, product
+from companionforge_rewrite.analysis.terms import (
+    Expr,
+    Index,
+    Load,
+    Sum,
+    Term,
+    bounds,
+    find,
+    product,
+)
 from companionforge_rewrite.analysis.transform import load, transform
+from companionforge_rewrite.registry import DOMAIN
 
 T = TypeVar("T")
 
@@ -47,11 +63,13 @@ class Facts:
         self._tensors: dict[ir.Value, Tensor] = {}
         self._sources: dict[ir.Value, Source] = {}
         self._order: dict[ir.Value, int] = {}
-        self._owners: dict[Expr, ir.Value] = {}
+        self._owners: dict[Expr, list[ir.Value]] = {}
         self.measured_only: set[ir.Node] = set()  # nodes of whose results only shapes are needed
         self._replacements: dict[ir.Value, ir.Value] = {}
         self._by_contents: dict[Hashable, ir.Value] = {}
         self._twins: dict[ir.Value, ir.Value] = {}  # equal constants read as the first of them
+        self._by_rows: dict[Expr, list[ir.Value]] = {}
+        self.offers: dict[ir.Value, ir.Value] = {}
         self._memory: dict[Hashable, Any] = {}
 
     @staticmethod
@@ -94,8 +112,13 @@ class Facts:
             if not tensor.dtype.is_floating_point():
                 source = min(source, Source.INDICES)
         self._sources[value] = source
+        if tensor.limit is not None:
+            value.meta["limit"], value.meta["bounds"] = (
+                tensor.limit,
+                (0, bounds(tensor.limit)[1] - 1),
+            )
         for size in tensor.shape or ():
-            self._owners.setdefault(size, value)
+            self._owners.setdefault(size, []).append(value)
         self.publish(value)
 
     def table(self, array: npt.NDArray[Any], *index: Expr) -> Expr:
@@ -113,9 +136,17 @@ class Facts:
     def publish_all(self) -> None:
         for value in self._tensors:
             self.publish(value)
+            if "limit" in value.meta:
+                value.meta["limit"] = self.sizes.resolve(value.meta["limit"])
+            if shape := self.shape(value):
+                self._by_rows.setdefault(shape[0], []).append(value)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        self._replacements[old] = new
+        self._replacements[old], new.meta["is_rewritten"] = new, True
+
+    def offer(self, old: ir.Value, new: ir.Value) -> None:
+        """Say that a rule's new nodes also compute `old`. The engine switches over if it can."""
+        self.offers.setdefault(old, new)
 
     def forget(self) -> None:
         """Drop what was derived, as the graph or the names of its sizes have changed."""
@@ -134,7 +165,11 @@ class Facts:
         may_vary = node.domain or node.op_type.startswith(_UNPREDICTABLE)
         if may_vary and (node.domain, node.op_type) not in DESCRIPTIONS:
             return Source.FEATURES
-        inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        if node.op_type == "ConstantOfShape":
+            return Source.SIZES
+        # The other inputs of these give only a dtype or a shape.
+        is_moved = node.op_type in ("CastLike", "Expand", "Reshape", "Tile")
+        inputs = node.inputs[:1] if is_moved else node.inputs
         source = max((self._sources[v] for v in inputs if v), default=Source.FEATURES)
         return min(source, Source.SIZES) if node.op_type in ("Shape", "Size") else source
 
@@ -167,10 +202,14 @@ class Facts:
         shape = self._tensors[value].shape
         return None if shape is None else tuple(map(self.sizes.resolve, shape))
 
-    def axes(self, value: ir.Value) -> Index | None:
+    def axes(self, value: ir.Value, prefix: str = "i") -> Index | None:
         """A variable for each axis of a value, or 0 where the axis has length 1."""
         shape = self.shape(value)
-        return None if shape is None else tuple(variable(f"i{a}", n) for a, n in enumerate(shape))
+        return (
+            None
+            if shape is None
+            else tuple(variable(f"{prefix}{a}", n) for a, n in enumerate(shape))
+        )
 
     def consumers(self, value: ir.Value) -> list[ir.Node]:
         """The nodes that still need a value's contents, not just its shape."""
@@ -195,8 +234,17 @@ class Facts:
         return self._order.get(value, len(self._order))
 
     def owner(self, size: Expr) -> ir.Value | None:
-        """The earliest value with an axis of this size."""
-        return self._owners.get(size)
+        """The earliest value with an axis of this size, or a fused op's if that one is gone."""
+        owners = self._owners.get(size, [])
+        fused = (v for v in owners if (node := v.producer()) and node.domain == DOMAIN)
+        candidates = (
+            value for value in (*owners[:1], *fused) if self.current(value).graph is not None
+        )
+        return next(candidates, owners[0] if owners else None)
+
+    def with_rows(self, rows: Expr) -> list[ir.Value]:
+        """The values, earliest first, whose first axis has this size."""
+        return [value for value in self._by_rows.get(rows, ()) if value.graph is not None]
 
     def current(self, value: ir.Value) -> ir.Value:
         """The value that stands for this one, now that rules have replaced some."""
@@ -261,6 +309,20 @@ class Facts:
             folded = self.remember(("folded", node), lambda: self._fold(node))
             return self.definition(element) if folded else None
         return None if found is None else self.sizes.resolve(found)
+
+    def scattered(self, element: Expr) -> Scattered | None:
+        """An element of a scatter of any reduction, in terms of its inputs."""
+        describe = self._tensors[element.value].scattered if isinstance(element, Load) else None
+        try:
+            found = describe(element.index) if describe and isinstance(element, Load) else None
+        except UnknownError:
+            return None
+        if found is None:
+            return None
+        base, hit, update = (
+            self.settle(self.sizes.resolve(e)) for e in (found.base, found.hit, found.update)
+        )
+        return Scattered(found.reduction, base, hit, update, found.row)
 
     def expand(self, expr: Expr, through: Callable[[Load], bool], key: Hashable = None) -> Expr:
         """Replace by their definitions the static elements, and those that `through` accepts.

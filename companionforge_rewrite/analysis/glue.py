@@ -37,6 +37,8 @@ class Glue(Builder):
         axes = tuple(axes)
         if not t.variables(expr) <= set(axes):
             raise MatchFailureError("an operand varies along more axes than the fused op allows")
+        if 0 in extents(axes):
+            raise MatchFailureError("an operand has no elements")
         self._near += [load.value for load in t.find(t.Load, expr) if load.reads_data]
         if can_evaluate(expr) and static_shape(axes) is not None:
             value = self._evaluated(expr, axes, dtype)
@@ -44,6 +46,8 @@ class Glue(Builder):
             value = self._build(expr, axes, dtype)
             if {axis for axis in axes if isinstance(axis, t.Var)} - t.variables(expr):
                 value = self.node("Expand", value, self.vector(extents(axes)))
+        if value.graph is None and self.shape(value) != extents(axes) and value not in self._near:
+            return self.adopt(value, extents(axes))  # inference lost track of how a size came about
         self.facts.publish(value)
         return value
 
@@ -119,11 +123,27 @@ class Glue(Builder):
             case t.AtLeastZero(operand) | t.IsZero(operand) if _fit(*(sides := _sides(operand))):
                 test = "Equal" if isinstance(expr, t.IsZero) else "GreaterOrEqual"
                 return self.node(test, *map(of, sides))
+            case t.Sum(over, t.Apply("Mul", real, (first, second))):
+                return self._read(self._product(over, first, second, axes, real), axes)
             case t.Apply("Cast", target, (operand,)):
                 return self.cast(of(operand, natural_dtype(operand)), target)
             case t.Apply(op, result, operands):
                 return self.node(op, *(of(operand, result) for operand in operands))
         raise MatchFailureError("the indices exist only inside a scatter, not as a tensor")
+
+    def _product(
+        self, over: t.Var, first: Expr, second: Expr, axes: Index, dtype: ir.DataType
+    ) -> t.Load:
+        """A sum of products, as an element of a MatMul."""
+        rows = tuple(axis for axis in axes if axis in t.variables(first))
+        columns = tuple(axis for axis in axes if axis in t.variables(second))
+        if set(rows) & set(columns):
+            raise MatchFailureError("a batched product would have to be moved")
+        height, width = (t.product(extents(group)) for group in (rows, columns))
+        left = self.reshape(self.tensor(first, (*rows, over), dtype), (height, over.extent))
+        right = self.reshape(self.tensor(second, (over, *columns), dtype), (over.extent, width))
+        index = tuple(flatten(group, extents(group)) for group in (rows, columns))
+        return t.Load(self.node("MatMul", left, right), index)
 
     def _read(self, element: t.Load, axes: Index) -> ir.Value:
         value, index = self.facts.current(element.value), element.index
@@ -156,8 +176,8 @@ class Glue(Builder):
         owner = owner or self.facts.owner(size)
         if owner is None:
             raise MatchFailureError("no tensor has an axis of a size that the layer needs")
-        sizes = self.node("Shape", self.facts.current(owner))
-        return self.node("Gather", sizes, self.integers([self.shape(owner).index(size)]))
+        axis = self.integers([self.shape(owner).index(size)])
+        return self.node("Gather", self.node("Shape", self.facts.current(owner)), axis)
 
 
 def natural_dtype(expr: Expr) -> ir.DataType:

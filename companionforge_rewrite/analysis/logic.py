@@ -14,6 +14,7 @@ from companionforge_rewrite.analysis.terms import (
     Expr,
     IsZero,
     Load,
+    Maximum,
     Not,
     Select,
     Term,
@@ -74,6 +75,10 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         return then
     if isinstance(condition, Not):
         return select(condition.operand, otherwise, then)
+    if isinstance(then, Select) and then.condition is condition:
+        return select(condition, then.then, otherwise)
+    if isinstance(otherwise, Select) and otherwise.condition is condition:
+        return select(condition, then, otherwise.otherwise)
     return Select(condition, then, otherwise)
 
 
@@ -122,6 +127,10 @@ def at_least_zero(expr: Expr) -> Expr:
         return choose(split[0], at_least_zero(split[1]), at_least_zero(split[2]))
     parts = dict(monomials(expr))
     constant = parts.pop((), 0)
+    match list(parts.items()):
+        case [((Maximum(first, second),), count)] if not (is_fixed(first) or is_fixed(second)):
+            each = [at_least_zero(operand * count + constant) for operand in (first, second)]
+            return any_(each) if count > 0 else all_(each)
     if all(len(monomial) == 1 and is_condition(monomial[0]) for monomial in parts):
         # A count of conditions, compared with one of its ends.
         helps = [m[0] if count > 0 else not_(m[0]) for m, count in parts.items()]

@@ -9,11 +9,13 @@ from companionforge_rewrite.analysis.terms import (
     IsZero,
     Load,
     Var,
+    find,
     monomials,
     polynomial,
     variables,
 )
-from companionforge_rewrite.analysis.views import is_view
+from companionforge_rewrite.analysis.transform import substitute
+from companionforge_rewrite.analysis.views import as_choice, is_view
 
 
 def expand_pairwise(facts: Facts, expr: Expr, first: Var, second: Var) -> Expr:
@@ -22,7 +24,9 @@ def expand_pairwise(facts: Facts, expr: Expr, first: Var, second: Var) -> Expr:
     def through(element: Load) -> bool:
         return {first, second} <= element.variables or is_view(facts, element)
 
-    return facts.expand(expr, through, ("pairwise", first, second))
+    expr = facts.expand(expr, through, ("pairwise", first, second))
+    choices = {element: as_choice(facts, element) for element in find(Load, expr)}
+    return substitute(expr, {element: choice for element, choice in choices.items() if choice})
 
 
 def equalities(condition: Expr, row: Var) -> list[tuple[Expr, Expr]] | None:

@@ -23,10 +23,9 @@ class Sizes:
         self._main, self._on_change = main, on_change
         self._by_key: dict[Hashable, Size] = {}
         self._scope: dict[Size, ir.Graph | None] = {}
-        self._guessed: set[Size] = set()
         self._equal_to: dict[Term, Expr] = {}
         self._resolved: dict[Term, Expr] = {}
-        self.computed_from: dict[Size, Expr] = {}
+        self.computed_from: dict[Expr, Expr] = {}
 
     def counted(
         self, key: Hashable, graph: ir.Graph | None, least: int = 1, name: str = ""
@@ -36,12 +35,6 @@ class Sizes:
             size = self._by_key[key] = Size(f"{name}#{len(self._by_key)}", least)
             self._scope[size] = graph
         return self._by_key[key]
-
-    def guessed(self, key: Hashable, graph: ir.Graph | None) -> Size:
-        """A size of which nothing is known, and that probably equals another."""
-        size = self.counted(key, graph)
-        self._guessed.add(size)
-        return size
 
     def declared(self, value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Expr:
         """An axis as the model declares it. One name means one size, as ONNX defines."""
@@ -58,7 +51,7 @@ class Sizes:
         """The size of an axis whose length the graph computes."""
         if is_fixed(length):
             return maximum(length, 0)
-        size = self.guessed(length, None)
+        size = self.counted(length, None)
         self.computed_from[size] = length
         return self.resolve(size)
 
@@ -84,16 +77,11 @@ class Sizes:
                             return other
         return first
 
-    def broadcast(self, first: Expr, second: Expr, graph: ir.Graph | None, *, floats: bool) -> Expr:
-        """The size that two axes broadcast to.
-
-        Index tensors of different run-time sizes are taken to be equally long. Floats are not:
-        a batch of one is often broadcast over the rows.
-        """
+    def broadcast(self, first: Expr, second: Expr) -> Expr:
+        """The size that two axes broadcast to. One that varies may be 1, as a batch often is."""
         if first == 1 or second == 1:
             return second if first == 1 else first
         first, second = self.resolve(first), self.resolve(second)
-        both_vary = isinstance(first, Term) and isinstance(second, Term)
-        if floats and both_vary and self._guessed.isdisjoint((first, second)):
-            return maximum(first, second)
-        return self.equate(first, second, graph)
+        if isinstance(first, int) or isinstance(second, int):
+            return first if isinstance(first, int) else second
+        return maximum(first, second)

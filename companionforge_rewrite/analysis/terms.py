@@ -165,6 +165,9 @@ class Load(Term):
     def bounds(self) -> Bounds:
         return self.value.meta.get("bounds") or dtype_bounds(self.value.dtype)
 
+    def limit(self) -> Expr | None:
+        return self.value.meta.get("limit")
+
 
 class Poly(Term):
     """A sum of integer multiples of products of other terms."""
@@ -317,6 +320,8 @@ class Table:
     row: Var
     keys: Index
     grid: Index | None
+    reach: int | None = None  # the most rows that an unrolled search covers
+    sums_repeats: bool = False  # whether the graph adds up the rows that share a key
 
 
 class Found(Condition):
@@ -374,6 +379,22 @@ class Rank(Term):
 
     def limit(self) -> Expr:
         return self.selection.count
+
+
+class Unsorted(Term):
+    """The place at which a permutation, such as an argsort, lists `row`."""
+
+    order: ir.Value
+    row: Expr
+
+    def is_data(self) -> bool:
+        return True
+
+    def bounds(self) -> Bounds:
+        return 0, MAX_SIZE - 1
+
+    def limit(self) -> Expr | None:
+        return self.order.meta.get("limit")
 
 
 def dtype_bounds(dtype: ir.DataType | None) -> Bounds:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from companionforge_rewrite.graphs import all_nodes, needed_nodes, subgraphs
+from companionforge_rewrite.graphs import all_nodes, needed_nodes, reads
 
 
 class Names:
@@ -45,7 +45,7 @@ def remove_unused(graph: ir.Graph, needed_before: set[ir.Node]) -> None:
     needed = needed_nodes(graph)
     doomed: dict[ir.Node, None] = {}
     for node in graph.all_nodes():
-        sources = (value.producer() for value in _reads(node))
+        sources = (value.producer() for value in reads(node))
         if node not in needed and (node in needed_before or any(s in doomed for s in sources)):
             doomed[node] = None
     for node in reversed(doomed):
@@ -60,9 +60,3 @@ def remove_unused(graph: ir.Graph, needed_before: set[ir.Node]) -> None:
 def _is_spare_initializer(value: ir.Value) -> bool:
     is_interface = value.is_graph_input() or value.is_graph_output()
     return value.is_initializer() and not is_interface and not value.uses()
-
-
-def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """A node's inputs, with those of the nodes in its subgraphs."""
-    for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
-        yield from (value for value in reader.inputs if value is not None)

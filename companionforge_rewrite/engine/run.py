@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import onnx_ir as ir
-from onnxscript.rewriter import RewriteRule
+from onnxscript.rewriter import MatchingTracer, RewriteRule
 
 from companionforge_rewrite import registry
 from companionforge_rewrite.analysis.terms import term_scope
@@ -29,20 +28,26 @@ def run_rules(
     *,
     progress: Progress | None = None,
     lazy: bool = False,
-    **options: Any,
+    commute: bool = False,
+    verbose: int | None = None,
+    tracer: MatchingTracer | None = None,
 ) -> Report:
     """Run bare rules, then staged ones.
 
     With `lazy`, a weight in a new layout is computed from the old one only when it is saved. That
     is safe only if the save cannot overwrite the old one first.
     """
+    if not isinstance(model, ir.Model):
+        raise TypeError(f"expected an onnx_ir.Model, not {type(model).__name__}")
     check_wiring(model.graph)
     registry.check_model(model)
     rules = list(rules)
     staged = [rule for rule in rules if isinstance(rule, StagedRule)]
     before = _count_nodes(model)
-    layers = apply_bare_rules(model, [r for r in rules if not isinstance(r, StagedRule)], **options)
+    bare = [rule for rule in rules if not isinstance(rule, StagedRule)]
+    layers = apply_bare_rules(model, bare, commute=commute, verbose=verbose, tracer=tracer)
     misses: list[Miss] = []
+    staged = staged if tracer is None else []  # a tracer asks for no change
     if staged and (opset := model.opset_imports.get("", 0)) < MIN_OPSET:
         reason = f"the model has opset {opset}, and fusing needs {MIN_OPSET} or later"
         misses.append(Miss("", "", "", reason))

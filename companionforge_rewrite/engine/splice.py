@@ -13,7 +13,7 @@ import onnx_ir as ir
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN
 from companionforge_rewrite.engine.editing import Names, remove_unused, take_over
 from companionforge_rewrite.engine.working_copy import WorkingCopy
-from companionforge_rewrite.graphs import ancestors, needed_nodes
+from companionforge_rewrite.graphs import ancestors, is_sorted, needed_nodes
 from companionforge_rewrite.registry import DOMAIN
 
 
@@ -36,6 +36,8 @@ def splice(
     for user in regions:
         take_over(user, copier.values[copy.replaced[user]])
     remove_unused(model.graph, needed | set(copier.nodes.values()))
+    if not is_sorted(model.graph):  # a fused op may now give what earlier nodes read
+        model.graph.sort()
     kept = {source: node for source, node in copier.nodes.items() if node.graph is not None}
     for node in kept.values():
         model.opset_imports.setdefault(node.domain, copy.model.opset_imports[node.domain])

@@ -39,6 +39,7 @@ class Outcome:
     fusions: list[Fusion] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     wanted: set[ir.Node] = field(default_factory=set)  # the nodes worth changing the model for
+    lifted_with: dict[ir.Node, list[ir.Node]] = field(default_factory=dict)  # an idiom's glue
 
     def log(
         self, rule: StagedRule, _: object, node: ir.Node, match: MatchResult, status: MatchStatus
@@ -73,10 +74,13 @@ class _Sweep:
             new = self._copy.replace(node, change.match.outputs, change.new_outputs)
             if rule.stage in (Stage.FUSE, Stage.TIDY):
                 self._outcome.wanted.update(new)
+            if rule.stage == Stage.LIFT:
+                self._outcome.lifted_with.update((each, new) for each in new)
             if rule.stage == Stage.FUSE:
+                self._outcome.wanted.update(self._outcome.lifted_with.get(node, ()))
                 self._outcome.fusions.append(Fusion(str(rule), node, new))
             if rule.stage == Stage.CANONICALISE:
-                for each in new:
+                for each in new + self._copy.accept_offers():
                     self.visit(each, generation + 1)
             return
 
@@ -97,7 +101,8 @@ def run_stages(copy: WorkingCopy, rules: Sequence[StagedRule], progress: Progres
         if stage == Stage.TIDY:
             if not outcome.fusions:
                 break
-            copy.facts.forget()
+            outcome.wanted.update(copy.accept_offers())
+        copy.facts.forget()
         # Last node first, so that a whole idiom is taken before its parts.
         nodes = list(copy.model.graph.all_nodes())
         sweep(stage, nodes if stage == Stage.FUSE else nodes[::-1], len(nodes))

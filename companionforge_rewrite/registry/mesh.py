@@ -60,8 +60,8 @@ _SPLITS = (
     ),
 )
 _DUAL = (
-    "Dual grid, as in TRELLIS.2 and surface nets: a flagged edge makes a quad if all four voxels of "
-    "its ring exist. "
+    "Dual grid, as in TRELLIS.2 and surface nets: a flagged edge makes a quad if all four voxels "
+    "of its ring exist. "
 )
 
 

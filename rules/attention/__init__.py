@@ -1,5 +1,5 @@
 """SparseWindowAttention: a softmax that a same-group mask confines."""
 
-from . import forms, masked
+from . import forms, masked, rearranged
 
-RULES = [*masked.RULES, forms.coordinate, forms.keyed]
+RULES = [*rearranged.RULES, *masked.RULES, forms.coordinate, forms.keyed]

@@ -12,7 +12,7 @@ from companionforge_rewrite import MatchFailureError
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import flatten
-from companionforge_rewrite.analysis.glue import extents
+from companionforge_rewrite.analysis.glue import extents, natural_dtype
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.registry import FLOATS
 
@@ -31,16 +31,19 @@ class Groups:
     keys: Index
     scale: float
     mask: Mask
+    slot: Expr | None  # the row's place in its window, if the original needs those to differ
 
 
-def grouped_attention(facts: Facts, attention: Attention, keys: Index) -> t.Load:
+def grouped_attention(
+    facts: Facts, attention: Attention, keys: Index, slot: Expr | None = None
+) -> t.Load:
     """An element of the new node that equals `attention.out`."""
     row, heads, scores = attention.row, attention.heads, attention.scores
     mask = _weakest(scores.masks, attention.softmax)
     if not isinstance(_count([*heads, *attention.channels, scores.channel]), int):
         raise MatchFailureError("the heads or channels are counted at run time", attention.softmax)
     operands = (attention.out, scores.query, scores.key, attention.value)
-    dtypes = {operand.value.dtype for operand in operands if isinstance(operand, t.Load)}
+    dtypes = {natural_dtype(x) for x in operands if isinstance(x, t.Load | t.Apply)}
     if not dtypes <= set(FLOATS):
         raise MatchFailureError("no fused op takes the features' dtype", attention.softmax)
     dtype = next(iter(dtypes)) if len(dtypes) == 1 else None
@@ -57,8 +60,8 @@ def grouped_attention(facts: Facts, attention: Attention, keys: Index) -> t.Load
         "GroupedAttention",
         [query, key, value],
         glue.shape(value),
-        Groups(row, keys, scores.scale, mask),
-        reads=keys,
+        Groups(row, keys, scores.scale, mask, slot),
+        reads=(*keys, slot or 0),
     )
     return t.Load(
         result, (row, *(flatten(axes, extents(axes)) for axes in (heads, attention.channels)))

@@ -17,7 +17,7 @@ from .grouped import grouped_attention
 from .reading import Attention, read_attention
 
 
-def _compared_keys(facts: Facts, attention: Attention) -> Index:
+def compared_keys(facts: Facts, attention: Attention) -> Index:
     """The keys of a row that the masks require the other row to share."""
     row, other, softmax = attention.row, attention.other, attention.softmax
     pairs = equalities(all_(mask.keep for mask in attention.scores.masks), other)
@@ -41,7 +41,7 @@ def masked(op: Any, out: ir.Value) -> ir.Value | None:
         *(m.keep for m in attention.scores.masks)
     ):
         return None
-    result = grouped_attention(facts, attention, _compared_keys(facts, attention))
+    result = grouped_attention(facts, attention, compared_keys(facts, attention))
     return Glue(facts).like(out, result, attention.out.index)
 
 

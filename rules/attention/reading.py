@@ -11,7 +11,7 @@ from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.pairs import expand_pairwise
 from companionforge_rewrite.analysis.terms import Expr, variables
-from companionforge_rewrite.analysis.views import behind_views, unfold
+from companionforge_rewrite.analysis.views import behind_views, sliced_from, unfold
 from companionforge_rewrite.graphs import ancestors
 from companionforge_rewrite.registry import FLOATS
 
@@ -75,12 +75,20 @@ def _read(
 ) -> Attention | None:
     axes = [axis for axis in out.index if isinstance(axis, t.Var)]
     rows = [axis for axis in axes if axis not in variables(value)]
+    if len(rows) > 1:  # heads that share their values
+        rows = [axis for axis in rows if axis.extent == other.extent]
     channels = [axis for axis in axes if axis not in softmax.variables]
     heads = [axis for axis in axes if axis not in rows + channels]
     logits, node = _input_of("Softmax", softmax), softmax.value.producer()
     if len(rows) != 1 or rows[0] in channels or logits is None or node is None:
         return None
     formula = expand_pairwise(facts, logits, rows[0], other)
+    if (
+        isinstance(formula, t.Apply)
+        and formula.op == "Sub"
+        and _is_row_maximum(formula.operands[1], other)
+    ):
+        formula = formula.operands[0]  # which a softmax takes no notice of
     conditions = [choice.condition for choice in t.find(t.Select, formula)]
     if not any(
         t.reads_data(condition) and other in variables(condition) for condition in conditions
@@ -101,10 +109,15 @@ def _read(
         raise MatchFailureError("the scores are not products of queries and keys", node)
     if not variables(scores.query, scores.key).isdisjoint(channels):
         raise MatchFailureError("the scores differ between output channels", node)
-    value = behind_views(facts, value)
+    value = sliced_from(facts, value)
     return Attention(
         out, softmax.value, rows[0], other, tuple(heads), tuple(channels), scores, value
     )
+
+
+def _is_row_maximum(term: Expr, other: t.Var) -> bool:
+    node = term.value.producer() if isinstance(term, t.Load) else None
+    return node is not None and node.op_type == "ReduceMax" and other not in variables(term)
 
 
 def _is_used_elsewhere(facts: Facts, softmax: ir.Value, out: ir.Value) -> bool:

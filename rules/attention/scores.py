@@ -13,7 +13,7 @@ from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.logic import not_
 from companionforge_rewrite.analysis.terms import Expr
-from companionforge_rewrite.analysis.views import behind_views, unfold
+from companionforge_rewrite.analysis.views import sliced_from, unfold
 from companionforge_rewrite.registry import FLOATS
 
 
@@ -35,19 +35,25 @@ class Scores:
     key: Expr
     scale: float = 1.0
     masks: tuple[Mask, ...] = ()
+    gains: tuple[tuple[ir.DataType, Expr], ...] = ()  # factors that vary, as by head
 
     def scaled(self, factor: float) -> Scores:
         masks = tuple(replace(mask, value=mask.value * factor) for mask in self.masks)
         return replace(self, scale=self.scale * factor, masks=masks)
 
     def masked(self, mask: Mask) -> Scores:
+        match self.masks:
+            case (*earlier, Mask(keep, value, "fill")) if mask.mode == "add" and keep == mask.keep:
+                return replace(self, masks=(*earlier, Mask(keep, value + mask.value, "fill")))
         return replace(self, masks=(*self.masks, mask))
 
     def with_query_first(self, facts: Facts, other: t.Var) -> Scores:
         """Tell the factors apart by the row that is attended to, and take the scale off them."""
         factors = sorted((self.query, self.key), key=lambda factor: other in t.variables(factor))
         (query, first), (key, second) = (_unscaled(facts, factor) for factor in factors)
-        return replace(self, query=query, key=key, scale=self.scale * first * second)
+        for dtype, gain in self.gains:
+            query = t.Apply("Mul", dtype, (query, gain))
+        return replace(self, query=query, key=key, scale=self.scale * first * second, gains=())
 
 
 def scaling(term: Expr | None) -> tuple[Expr, float] | None:
@@ -77,6 +83,14 @@ def read_scores(term: Expr, softmax: ir.Value) -> Scores:
             return Scores(channel, first, second)
         case t.Apply("Mul", _, (t.Load() as first, t.Load() as second)):
             return Scores(0, first, second)
+        case t.Apply(
+            "Mul",
+            dtype,
+            (t.Sum() | t.Apply() as inner, t.Load() as gain)
+            | (t.Load() as gain, t.Sum() | t.Apply() as inner),
+        ):
+            if not (found := read_scores(inner, softmax)).masks:
+                return replace(found, gains=(*found.gains, (dtype, gain)))
         case t.Apply("Cast", dtype, (scores,)) if dtype in FLOATS:
             return read_scores(scores, softmax)
         case t.Apply("Add", _, (scores, 0) | (0, scores)):
@@ -98,7 +112,7 @@ def read_scores(term: Expr, softmax: ir.Value) -> Scores:
 def _unscaled(facts: Facts, element: Expr) -> tuple[Expr, float]:
     """An element without the constant factors on it, and their product."""
     factor = 1.0
-    while isinstance(element := behind_views(facts, element), t.Load):
+    while isinstance(element := sliced_from(facts, element), t.Load):
         if (scaled := scaling(unfold(facts, element))) is None:
             break
         element, factor = scaled[0], factor * scaled[1]

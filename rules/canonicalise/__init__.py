@@ -1,5 +1,5 @@
 """One spelling per primitive, so that the analyses need to understand only that one."""
 
-from . import attention, division, primitives
+from . import attention, division, primitives, repeats
 
-RULES = [*primitives.RULES, *division.RULES, *attention.RULES]
+RULES = [*primitives.RULES, *division.RULES, *attention.RULES, *repeats.RULES]

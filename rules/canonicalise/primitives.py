@@ -66,4 +66,25 @@ def compress(op: Any, out: ir.Value) -> Any:
     return op.Gather(op.Reshape(x, flat) if axis is None else x, places, axis=axis or 0)
 
 
-RULES = [gemm, clip, variadic_sum, dropout, compress]
+@rule("canonical.if", Stage.CANONICALISE, any_node("If"))
+def constant_if(op: Any, out: ir.Value) -> Any:
+    """If(constant) = the values that its branch hands on, where it only hands them on"""
+    node, facts = node_of(out), Facts.of(out)
+    match facts.items(optional_inputs(node, 1)[0]):
+        case (int(taken),):
+            branch = node.attributes["then_branch" if taken else "else_branch"].as_graph()
+        case _:
+            return None
+    results = []
+    for value in branch.outputs:
+        while (inner := value.producer()) and inner.graph is branch and inner.op_type == "Identity":
+            value = optional_inputs(inner, 1)[0]
+        if value.graph is branch:
+            return None
+        results.append(op.Identity(value))
+    for old, new in zip(node.outputs[1:], results[1:], strict=True):
+        facts.offer(old, new)
+    return results[0]
+
+
+RULES = [gemm, clip, variadic_sum, dropout, compress, constant_if]

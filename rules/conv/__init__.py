@@ -1,5 +1,12 @@
 """SparseConv3D: a sum of gather-or-zero products, in the most specific form that is proven."""
 
-from . import coordinate, indexed, keyed, tap_sum
+from . import forms, indexed, pairs, tap_sum
 
-RULES = [*tap_sum.RULES, coordinate.coordinate, keyed.keyed, indexed.indexed]
+RULES = [
+    *tap_sum.RULES,
+    forms.coordinate,
+    forms.strided,
+    forms.keyed,
+    indexed.indexed,
+    *pairs.RULES,
+]

@@ -15,7 +15,8 @@ from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.transform import assume
 from companionforge_rewrite.analysis.views import is_view
 
-from .fusing import checked_neighbours, kernel_weight, tap_sum_pattern
+from .fusing import checked_neighbours, tap_sum_pattern
+from .kernel import kernel_weight
 from .taps import Taps
 
 ZeroRow = Literal["none", "first", "last"]

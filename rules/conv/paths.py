@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from companionforge_rewrite.analysis import Facts, Source
+from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import variable
 from companionforge_rewrite.analysis.logic import all_, not_, select
 from companionforge_rewrite.analysis.terms import Expr, find, reads_data, variables
 from companionforge_rewrite.analysis.transform import substitute
-from companionforge_rewrite.analysis.views import behind_views, unfold
+from companionforge_rewrite.analysis.views import as_choice, behind_views, unfold
 
 
 class UnlikeError(Exception):
@@ -86,7 +86,9 @@ class Follower:
                 return [replace(path, term=self._unfold(path, element))]
             case t.Sum(over, body):
                 return [replace(path, term=body, summed=(*path.summed, over))]
-            case t.Apply("Cast", dtype, (operand,)) if dtype == self._dtype:
+            case t.Apply("Cast", dtype, (operand,)) if (
+                dtype == self._dtype and path.weight is not None
+            ):
                 return [replace(path, term=operand)]
             case t.Apply("Add", _, operands) if path.weight is None:
                 return [replace(path, term=operand) for operand in operands]
@@ -110,11 +112,16 @@ class Follower:
         is_sum = isinstance(found, t.Apply) and found.op == "Add"
         if is_sum and reads_data(*element.index) and node.op_type != "Conv":
             raise UnlikeError
+        # So is slicing or tiling them a step of its own.
+        if path.weight is None and isinstance(found, t.Sum) and not reads_data(*element.index):
+            sizes = dict(zip(element.index, self._facts.shape(element.value) or (), strict=True))
+            if sizes.get(self._row) != self._row.extent:
+                raise UnlikeError
         return found
 
     def _product(self, path: Path, first: Expr, second: Expr) -> Path:
         for factor, other in ((first, second), (second, first)):
-            match self._as_mask(factor):
+            match as_choice(self._facts, factor):
                 case t.Select(_, 1, 0) | t.Select(_, 0, 1) as mask:
                     return replace(
                         path,
@@ -126,11 +133,6 @@ class Follower:
             if path.weight is None and path.summed and self._row not in variables(weight):
                 return replace(path, term=other, weight=weight)
         raise UnlikeError
-
-    def _as_mask(self, factor: Expr) -> Expr | None:
-        if not isinstance(factor, t.Load) or self._facts.source(factor.value) != Source.INDICES:
-            return None
-        return self._facts.expand(factor, _is_float, "floats")
 
     def _pieces(self, path: Path, condition: Expr) -> list[Path]:
         """Cut a summed axis where a Concat along it switches from one input to the next."""
@@ -183,7 +185,3 @@ def _outer_parts(digit: Expr) -> Iterator[Expr]:
     if isinstance(digit, t.Term) and not isinstance(digit, t.Load):
         for child in digit.children:
             yield from _outer_parts(child)
-
-
-def _is_float(element: t.Load) -> bool:
-    return element.value.dtype is not None and element.value.dtype.is_floating_point()

@@ -8,8 +8,6 @@ One GEMM over gathered columns, a bmm and a sum, unrolled taps and pair lists al
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,17 +16,18 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import apply, variable
+from companionforge_rewrite.analysis.algebra import variable
 from companionforge_rewrite.analysis.glue import extents
 from companionforge_rewrite.analysis.terms import Expr
-from companionforge_rewrite.analysis.views import unfold, viewed
+from companionforge_rewrite.analysis.views import unfold
 from companionforge_rewrite.registry import FLOATS
 
 from .paths import Follower, UnlikeError
+from .sums import float_sum, summands
 from .taps import Features, Neighbours, Taps, gathered_taps, own_row_tap
 
 
-@dataclass
+@dataclass(eq=False)
 class _Summand:
     """One term of the sum at the root, and what it turned out to be."""
 
@@ -42,26 +41,11 @@ class _Summand:
     def features(self) -> Features | None:
         return self.taps[0].features if self.taps else None
 
-
-def _summands(facts: Facts, root: Expr | None) -> Iterator[_Summand]:
-    """Open up the Adds that nothing else uses, noting on which side of the last each term lies."""
-    if not (isinstance(root, t.Apply) and root.op == "Add"):
-        yield from () if root is None else (_Summand(root, 0, True),)
-        return
-    pending = list(enumerate(root.operands))[::-1]
-    while pending:
-        side, term = pending.pop()
-        element = term
-        while isinstance(element, t.Load) and facts.is_private(element.value):
-            if (earlier := viewed(facts, element)) is None:
-                break
-            element = earlier
-        is_private = not isinstance(element, t.Load) or facts.is_private(element.value)
-        inner = unfold(facts, element) if is_private and isinstance(element, t.Load) else None
-        if isinstance(inner, t.Apply) and inner.op == "Add":
-            pending += [(side, operand) for operand in inner.operands[::-1]]
-        else:
-            yield _Summand(term, side, is_private)
+    @property
+    def table(self) -> set[ir.Value]:
+        """Summands of several taps each are separate layers, unless they read one table."""
+        rows = (run.row for run in self.taps if run.count > 1)
+        return {element.value for element in t.find(t.Load, *rows)}
 
 
 def _read(facts: Facts, summand: _Summand, row: t.Var, dtype: ir.DataType, own_row: bool) -> None:
@@ -82,14 +66,19 @@ def _layer(facts: Facts, root: t.Load, row: t.Var) -> tuple[list[_Summand], list
     """Split the sum into one layer and the rest, unless an earlier node ends that layer."""
     dtype = root.value.dtype
     assert dtype is not None
-    summands = list(_summands(facts, unfold(facts, root)))
-    for summand in summands:
+    terms = [_Summand(*summand) for summand in summands(facts, unfold(facts, root))]
+    for summand in terms:
         _read(facts, summand, row, dtype, own_row=False)
-    features = next((s.features for s in reversed(summands) if s.taps), None)
-    if features is None:
+    last = next((s for s in reversed(terms) if s.taps), None)
+    if last is None:
         return None
-    layer = [s for s in summands if s.bias and s.features in (features, None)]
-    rest = [s for s in summands if not s.bias or s.features not in (features, None)]
+    features = last.features
+    layer = [
+        s
+        for s in terms
+        if s.bias and (not s.taps or (s.features, s.table) == (features, last.table))
+    ]
+    rest = [s for s in terms if s not in layer]
     # An even count suggests a kernel whose centre was written as a plain product.
     for summand in [s for s in rest if not s.bias]:
         if sum(run.count for s in layer for run in s.taps) % 2 == 0:
@@ -97,7 +86,7 @@ def _layer(facts: Facts, root: t.Load, row: t.Var) -> tuple[list[_Summand], list
             if summand.features == features:
                 layer.append(summand)
                 rest.remove(summand)
-    if {s.side for s in layer} != {s.side for s in summands}:
+    if {s.side for s in layer} != {s.side for s in terms}:
         return None
     return layer, rest
 
@@ -145,11 +134,6 @@ def _lift(
     if any(channel in t.variables(run.row, run.present) for run in runs):
         raise MatchFailureError("the row that is gathered differs between output channels", source)
 
-    def add(first: Expr, second: Expr) -> Expr:
-        return (
-            first if second == 0 else second if first == 0 else apply("Add", dtype, (first, second))
-        )
-
     glue = Glue(facts)
     weights = [glue.tensor(run.weight, (channel, run.tap, features.channel), dtype) for run in runs]
     result = glue.idiom(
@@ -157,15 +141,13 @@ def _lift(
         [
             glue.tensor(features.element, (features.row, features.channel), dtype),
             glue.concat(weights, axis=1),
-            glue.tensor(
-                functools.reduce(add, (b for s in layer for b in s.bias)), (channel,), dtype
-            ),
+            glue.tensor(float_sum(dtype, (b for s in layer for b in s.bias)), (channel,), dtype),
         ],
         extents((row, channel)),
         Neighbours(row, runs),
         reads=tuple(part for run in runs for part in (run.row, run.present)),
     )
-    total = functools.reduce(add, [t.Load(result, (row, channel)), *(s.term for s in rest)])
+    total = float_sum(dtype, [t.Load(result, (row, channel)), *(s.term for s in rest)])
     return glue.tensor(total, root.index, dtype)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -12,9 +13,10 @@ from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import unflatten, variable
 from companionforge_rewrite.analysis.pairs import equalities, expand_pairwise
 from companionforge_rewrite.analysis.terms import Expr, product, variables
-from companionforge_rewrite.analysis.transform import substitute, substitution
-from companionforge_rewrite.analysis.views import behind_views, is_view
+from companionforge_rewrite.analysis.transform import substitute
+from companionforge_rewrite.analysis.views import sliced_from, without_views
 
+from ..lookup.probes import Probes
 from .paths import Path, UnlikeError, row_axis
 
 MAX_TAPS = 4096
@@ -30,19 +32,11 @@ class Features:
 
 
 @dataclass(frozen=True)
-class Taps:
-    """A run of `count` taps, numbered by `tap`. Each reads `row` if `present` holds."""
+class Taps(Probes):
+    """Probes of `features`, whose rows are multiplied by `weight`."""
 
     features: Features
-    tap: Expr
-    count: int
-    present: Expr
-    row: Expr
     weight: Expr
-
-    def each(self, *exprs: Expr) -> list[tuple[Expr, ...]]:
-        """`exprs` for one tap after another."""
-        return [tuple(map(substitution({self.tap: n}), exprs)) for n in range(self.count)]
 
 
 @dataclass(frozen=True)
@@ -76,14 +70,15 @@ def _as_lookup(facts: Facts, path: Path, row: t.Var, out_row: t.Var) -> Path:
     if not pairs:
         raise UnlikeError
     keys, query = zip(*pairs, strict=True)
-    table = t.Table(row, keys, None)
+    voxel = t.Var("voxel", row.extent)  # one name, so that unrolled taps share their table
+    table = t.Table(
+        voxel, tuple(substitute(key, {row: voxel}) for key in keys), None, sums_repeats=True
+    )
     return replace(path, guard=t.Found(table, query)).renumbered(row, t.Row(table, query))
 
 
 def _taps(facts: Facts, path: Path, axis: int) -> Taps:
-    def plain(expr: Expr) -> Expr:
-        return facts.expand(expr, lambda element: is_view(facts, element), "views")
-
+    plain = functools.partial(without_views, facts)
     while True:
         assert isinstance(path.term, t.Load)
         value, index = path.term.value, path.term.index
@@ -110,11 +105,11 @@ def _taps(facts: Facts, path: Path, axis: int) -> Taps:
     element = t.Load(value, (*index[:axis], source, *index[axis + 1 :]))
     assert path.weight is not None
     return Taps(
-        Features(behind_views(facts, substitute(element, by_channel)), source, channel),
         tap,
-        count,
         substitute(present, by_tap),
         substitute(row, by_tap),
+        (facts.shape(value) or ())[axis],
+        Features(sliced_from(facts, substitute(element, by_channel)), source, channel),
         plain(substitute(path.weight, by_tap | by_channel)),
     )
 

@@ -6,4 +6,5 @@ from companionforge_rewrite.analysis.operators import (  # noqa: F401  (they reg
     layout,
     reductions,
     scatters,
+    sorts,
 )

@@ -34,7 +34,7 @@ from companionforge_rewrite.analysis.operators.site import (
     UnknownError,
     describes,
 )
-from companionforge_rewrite.analysis.terms import Expr, Index
+from companionforge_rewrite.analysis.terms import Expr, Index, Term
 
 BOOL = ir.DataType.BOOL
 
@@ -79,11 +79,12 @@ def is_exact(dtype: ir.DataType) -> bool:
 
 def _map(site: Site, dtype: ir.DataType, formula: Callable[..., Expr | None] | None) -> Tensor:
     operands = site.operands()
-    floats = not any(is_exact(x.dtype) for x in operands)
-    shape = site.broadcast([x.shape for x in operands], floats=floats)
+    shape = site.broadcast([x.shape for x in operands])
     if formula is None:
         return Tensor(dtype, shape)
-    return Tensor(dtype, shape, lambda index: formula(*(x.broadcast(index) for x in operands)))
+    return Tensor(
+        dtype, shape, lambda index: formula(*(x.stretched(index, shape) for x in operands))
+    )
 
 
 def _on_floats(site: Site) -> Tensor:
@@ -91,7 +92,7 @@ def _on_floats(site: Site) -> Tensor:
     return _map(site, dtype, (lambda *args: apply(op, dtype, args)) if op in FLOAT_OPS else None)
 
 
-@describes(*_ARITHMETIC, "Floor")
+@describes(*_ARITHMETIC, "Floor", "Log")
 def _arithmetic(site: Site) -> Tensor:
     dtype = site[0].dtype
     if not dtype.is_integer():
@@ -136,7 +137,11 @@ def _cast(site: Site) -> Tensor:
         if target == BOOL:
             return not_(is_zero(x[index])) if is_exact(x.dtype) else None
         if is_exact(x.dtype) and is_exact(target):
-            return wrap(x[index], target)
+            size = site.facts.settle(x[index]) if site.facts.is_static(x.value) else 0
+            is_axis = (
+                target == ir.DataType.INT32 and isinstance(size, Term) and site.facts.owner(size)
+            )
+            return size if is_axis else wrap(x[index], target)  # no axis is too long for int32
         return apply("Cast", target, (x[index],)) if target.bitwidth >= 16 else None
 
     return Tensor(target, x.shape, element)

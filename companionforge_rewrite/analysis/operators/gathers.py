@@ -1,4 +1,4 @@
-"""Operators that read through indices, or make them from data."""
+"""Operators that read through indices, or list where a mask holds."""
 
 from __future__ import annotations
 
@@ -84,24 +84,15 @@ def _non_zero(site: Site) -> Tensor:
     return Tensor(INT64, (x.rank, count * width), element)
 
 
-@describes("Unique")
-def _unique(site: Site) -> list[Tensor]:
-    x, axis = site[0], site.attribute("axis")
-    if site.facts.is_static(x.value):
+@describes("SequenceAt")
+def _sequence_at(site: Site) -> Tensor:
+    """One row of a tensor that was split into its rows, as the exports of loops have it."""
+    sequence, facts = site.node.inputs[0], site.facts
+    split = sequence.producer() if sequence else None
+    if split is None or split.op_type != "SplitToSequence" or split.attributes.get_int("axis"):
         raise UnknownError
-    count = site.facts.sizes.counted(site.node, site.node.graph)
-    if axis is None:
-        shape, length = (count,), product(x.shape)
-    else:
-        axis = x.axis(axis)
-        shape, length = (*x.shape[:axis], count, *x.shape[axis + 1 :]), x.shape[axis]  # type: ignore[assignment]
-    outputs = [Tensor(x.dtype, shape), *(Tensor(INT64, (n,)) for n in (count, length, count))]
-    return outputs[: len(site.node.outputs)]
-
-
-@describes("TopK")
-def _top_k(site: Site) -> list[Tensor]:
-    x, (count,) = site[0], site.sizes(1)
-    axis = x.axis(site.attribute("axis", -1))
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return [Tensor(x.dtype, shape), Tensor(INT64, shape)]
+    rows = Site(split, facts)
+    x, lengths, (row,) = rows[0], rows[1], site.items(1)
+    if facts.settle(lengths[facts.axes(lengths.value) or ()]) != 1:
+        raise UnknownError
+    return Tensor(x.dtype, (1, *x.shape[1:]), lambda index: x[(row, *index[1:])])

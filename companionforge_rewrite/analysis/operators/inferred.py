@@ -44,7 +44,7 @@ def _from_branches(site: Site) -> list[Tensor | None]:
             found.append(None)
             continue
         shape = (
-            a if a == b else facts.sizes.guessed((value, axis), graph)
+            a if a == b else facts.sizes.counted((value, axis), graph)
             for axis, (a, b) in enumerate(zip(first, second, strict=True))
         )
         found.append(Tensor(then.dtype, tuple(shape)))
@@ -100,7 +100,7 @@ def _from_onnx(site: Site, opsets: dict[str, int]) -> Sequence[Tensor | None]:
         shape = (
             dim.dim_value
             if dim.HasField("dim_value")
-            else named.get(dim.dim_param) or facts.sizes.guessed((node, slot, axis), node.graph)
+            else named.get(dim.dim_param) or facts.sizes.counted((node, slot, axis), node.graph)
             for axis, dim in enumerate(found.shape.dim)
         )
         return Tensor(

@@ -68,7 +68,7 @@ def _reshape(site: Site) -> Tensor:
             return x.shape[axis]
         if isinstance(wanted, int) or never_negative(wanted):
             return wanted if wanted == -1 else sizes.of(wanted)
-        return sizes.guessed((site.node, axis), site.node.graph)  # it may be -1 at run time
+        return sizes.counted((site.node, axis), site.node.graph)  # it may be -1 at run time
 
     shape = [size(axis, wanted) for axis, wanted in enumerate(site.items(1))]
     if -1 in shape:
@@ -116,7 +116,8 @@ def _transpose(site: Site) -> Tensor:
 @describes("Expand")
 def _expand(site: Site) -> Tensor:
     x = site[0]
-    return Tensor(x.dtype, site.broadcast([x.shape, site.sizes(1)]), x.broadcast)
+    shape = site.broadcast([x.shape, site.sizes(1)])
+    return Tensor(x.dtype, shape, lambda index: x.stretched(index, shape))
 
 
 @describes("Tile")

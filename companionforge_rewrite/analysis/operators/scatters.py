@@ -15,16 +15,33 @@ from companionforge_rewrite.analysis.algebra import (
     unflatten,
 )
 from companionforge_rewrite.analysis.logic import all_, any_, in_range, is_fixed, is_zero, select
-from companionforge_rewrite.analysis.operators.site import Site, Tensor, UnknownError, describes
+from companionforge_rewrite.analysis.operators.site import (
+    Scattered,
+    Site,
+    Tensor,
+    UnknownError,
+    describes,
+)
+from companionforge_rewrite.analysis.operators.sorts import (
+    INVERSE,
+    is_permutation,
+    ranked_by,
+    unique_behind,
+)
 from companionforge_rewrite.analysis.terms import (
     Expr,
     Found,
     Index,
     Kept,
+    Load,
+    Maximum,
     Rank,
     Row,
+    Selection,
     Sum,
     Table,
+    Term,
+    Unsorted,
     Var,
     find,
     product,
@@ -77,11 +94,9 @@ def _solve_regular(digit: Expr) -> Callable[[Expr], _Landing] | None:
     )
 
 
-def _solve_by_data(
-    site: Site, keys: Index, grid: Index, axes: list[Var], accumulates: bool
-) -> _Solver:
+def _solve_by_data(site: Site, keys: Index, grid: Index, axes: list[Var], reduces: bool) -> _Solver:
     """Invert the digits that data decides."""
-    extents = [axis.extent for axis in axes]
+    facts, extents = site.facts, [axis.extent for axis in axes]
     row = site.variable("row", product(extents))
     if not isinstance(row, Var):
         raise UnknownError
@@ -90,33 +105,47 @@ def _solve_by_data(
         return dict(zip(axes, unflatten(at, extents), strict=True))
 
     keys = tuple(substitute(key, source(row)) for key in keys)
-    flat = flatten([site.facts.trace(key) for key in keys], grid)
+    flat = flatten([facts.trace(key) for key in keys], grid)
+    listed, own = _selection_listed(flat, row), len(keys) == 1 and ranked_by(facts, flat)
+    order = None
+    if isinstance(flat, Load) and is_permutation(flat) and flat.index == (row,):
+        order = flat.value if facts.shape(flat.value) == (row.extent,) == grid else None
+
+    def solve(at: Index) -> _Landing:
+        if listed is not None:
+            selection, width = listed
+            place, column = unflatten(flatten(at, grid), (selection.place.extent + 1, width))
+            mask = substitute(selection.mask, {selection.place: place})
+            hit = all_((in_range(place, selection.place.extent), mask))
+            return _Landing(hit, source(Rank(selection, place) * width + column))
+        if order is not None:
+            return _Landing(1, source(Unsorted(order, at[0])))
+        if reduces:
+            hit = all_(is_zero(key - digit) for key, digit in zip(keys, at, strict=True))
+            return _Landing(hit, source(row), row)
+        table = Table(row, keys, grid)
+        # Entries of one Unique's inverse are equal just where the elements behind them are.
+        if own and unique_behind(rank := facts.trace(at[0]), INVERSE) is unique_behind(
+            flat, INVERSE
+        ):
+            table, at = Table(row, own, None), ranked_by(facts, rank) or ()
+        return _Landing(Found(table, at), source(Row(table, at)))
+
+    return solve
+
+
+def _selection_listed(flat: Expr, row: Var) -> tuple[Selection, int] | None:
+    """The selection whose places a key runs through, and the width of each."""
     for selection in (entry.selection for entry in find(Kept, flat)):
         width = quotient(row.extent, selection.count)
-        if isinstance(width, int) and width > 0:
-            place = kept(selection, quotient(row, width))
-            if flat == place * width + remainder(row, width):
-
-                def solve(at: Index, selection=selection, width=width) -> _Landing:  # type: ignore[no-untyped-def]
-                    place = quotient(flatten(at, grid), width)
-                    mask = substitute(selection.mask, {selection.place: place})
-                    rank = Rank(selection, place) * width + remainder(flatten(at, grid), width)
-                    return _Landing(
-                        all_((in_range(place, selection.place.extent), mask)), source(rank)
-                    )
-
-                return solve
-    if accumulates:
-        return lambda at: _Landing(
-            all_(is_zero(key - digit) for key, digit in zip(keys, at, strict=True)),
-            source(row),
-            row,
-        )
-    table = Table(row, keys, grid)
-    return lambda at: _Landing(Found(table, at), source(Row(table, at)))
+        if not isinstance(width, int) or width < 1:
+            continue
+        if flat == kept(selection, quotient(row, width)) * width + remainder(row, width):
+            return selection, width
+    return None
 
 
-def _solver(site: Site, axes: Index, destination: Index, accumulates: bool) -> _Solver:
+def _solver(site: Site, axes: Index, destination: Index, reduces: bool) -> _Solver:
     traced = [site.facts.trace(digit) for digit in destination]
     regular: dict[int, Callable[[Expr], _Landing]] = {}
     solved: set[Var] = set()
@@ -131,7 +160,7 @@ def _solver(site: Site, axes: Index, destination: Index, accumulates: bool) -> _
     if rest:
         keys = tuple(substitute(destination[axis], dict.fromkeys(solved, 0)) for axis in rest)
         grid = tuple(site[0].shape[axis] for axis in rest)
-        by_data = _solve_by_data(site, keys, grid, free, accumulates)
+        by_data = _solve_by_data(site, keys, grid, free, reduces)
 
     def landing(index: Index) -> _Landing:
         parts = [solve(index[axis]) for axis, solve in regular.items()]
@@ -142,30 +171,38 @@ def _solver(site: Site, axes: Index, destination: Index, accumulates: bool) -> _
     return landing
 
 
+def _paired(site: Site, indices: Expr, updates: Expr) -> Expr:
+    """The length of an axis of both. Exporters broadcast the updates, but give one per index."""
+    if isinstance(updates, Maximum) and isinstance(updates.second, Term):
+        return _paired(site, _paired(site, indices, updates.first), updates.second)
+    return site.same(indices, updates)
+
+
 def _scatter(site: Site, extents: Index, destination: Callable[[Index], Index]) -> Tensor:
     """`extents` is the shape of the updates, and `destination` says where each one goes."""
     x, updates, reduction = site[0], site[2], site.attribute("reduction", "none")
-    accumulates = reduction == "add" and x.dtype.is_floating_point()
-    if reduction != "none" and not accumulates:
-        return Tensor(x.dtype, x.shape)
 
     def prepare() -> tuple[Index, _Solver]:
         sizes = map(site.facts.sizes.resolve, extents)
         axes = tuple(site.variable(axis, size) for axis, size in enumerate(sizes))
-        return axes, _solver(site, axes, destination(axes), accumulates)
+        return axes, _solver(site, axes, destination(axes), reduction != "none")
 
-    def element(index: Index) -> Expr | None:
+    def scattered(index: Index) -> Scattered:
         axes, solver = site.facts.remember(site.node, prepare)
         landing = solver(index)
         update = updates[[landing.source.get(axis, axis) for axis in axes]]
-        if not accumulates:
-            return select(landing.hit, update, x[index])
-        added = select(landing.hit, update, 0.0)
-        return apply(
-            "Add", x.dtype, (x[index], Sum(landing.summed, added) if landing.summed else added)
-        )
+        return Scattered(reduction, x[index], landing.hit, update, landing.summed)
 
-    return Tensor(x.dtype, x.shape, element)
+    def element(index: Index) -> Expr | None:
+        if reduction != "none" and (reduction != "add" or not x.dtype.is_floating_point()):
+            return None
+        found = scattered(index)
+        if reduction == "none":
+            return select(found.hit, found.update, found.base)
+        added = select(found.hit, found.update, 0.0)
+        return apply("Add", x.dtype, (found.base, Sum(found.row, added) if found.row else added))
+
+    return Tensor(x.dtype, x.shape, element, scattered)
 
 
 @describes("ScatterND")
@@ -175,7 +212,7 @@ def _scatter_nd(site: Site) -> Tensor:
     if not isinstance(depth, int):
         raise UnknownError
     wanted = (*leading, *x.shape[depth:])
-    extents = tuple(site.same(a, b) for a, b in zip(wanted, site[2].shape, strict=True))
+    extents = tuple(_paired(site, a, b) for a, b in zip(wanted, site[2].shape, strict=True))
 
     def destination(axes: Index) -> Index:
         outer, inner = axes[: len(leading)], axes[len(leading) :]
@@ -188,7 +225,7 @@ def _scatter_nd(site: Site) -> Tensor:
 def _scatter_elements(site: Site) -> Tensor:
     x, indices = site[0], site[1]
     axis = x.axis(site.attribute("axis", 0))
-    extents = tuple(site.same(a, b) for a, b in zip(indices.shape, site[2].shape, strict=True))
+    extents = tuple(_paired(site, a, b) for a, b in zip(indices.shape, site[2].shape, strict=True))
     return _scatter(
         site, extents, lambda i: (*i[:axis], position(indices[i], x.shape[axis]), *i[axis + 1 :])
     )

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite.analysis.algebra import variable
-from companionforge_rewrite.analysis.terms import Expr, Index
+from companionforge_rewrite.analysis.algebra import minimum, variable
+from companionforge_rewrite.analysis.terms import Expr, Index, Var
 from companionforge_rewrite.analysis.transform import load
 
 if TYPE_CHECKING:
@@ -22,6 +22,17 @@ class UnknownError(Exception):
     """The description does not cover this node."""
 
 
+@dataclass(frozen=True)
+class Scattered:
+    """An element of a scatter: `base`, and `update` where `hit` holds, for each `row` if given."""
+
+    reduction: str
+    base: Expr
+    hit: Expr
+    update: Expr
+    row: Var | None
+
+
 @dataclass
 class Tensor:
     """What is known of a value. `element` gives one element in terms of the node's inputs."""
@@ -29,6 +40,8 @@ class Tensor:
     dtype: ir.DataType | None
     shape: Index | None
     element: Callable[[Index], Expr | None] | None = None
+    scattered: Callable[[Index], Scattered] | None = None
+    limit: Expr | None = None  # a size that its elements, which are not negative, are below
 
 
 Description = Callable[["Site"], Tensor | Sequence[Tensor]]
@@ -67,6 +80,21 @@ class Operand:
         """The element that broadcasting brings to `index`."""
         own = zip(index[len(index) - self.rank :], self.shape, strict=True)
         return self[[0 if size == 1 else digit for digit, size in own]]
+
+    def stretched(self, index: Sequence[Expr], shape: Index) -> Expr:
+        """As `broadcast`, and right even if an axis that varies meets a fixed one with length 1."""
+        own = zip(
+            index[len(index) - self.rank :],
+            self.shape,
+            shape[len(shape) - self.rank :],
+            strict=True,
+        )
+        return self.broadcast(
+            [
+                minimum(i, size - 1) if isinstance(full, int) and size != full else i
+                for i, size, full in own
+            ]
+        )
 
     def axis(self, axis: int) -> int:
         return range(self.rank)[axis]
@@ -118,12 +146,10 @@ class Site:
         """The size of two axes that the operator requires to be equal."""
         return self.facts.sizes.equate(first, second, self.node.graph)
 
-    def broadcast(self, shapes: Sequence[Index], *, floats: bool = False) -> Index:
+    def broadcast(self, shapes: Sequence[Index]) -> Index:
         rank = max(map(len, shapes))
         result: list[Expr] = [1] * rank
         for shape in shapes:
             for axis, size in enumerate(shape, rank - len(shape)):
-                result[axis] = self.facts.sizes.broadcast(
-                    result[axis], size, self.node.graph, floats=floats
-                )
+                result[axis] = self.facts.sizes.broadcast(result[axis], size)
         return tuple(result)

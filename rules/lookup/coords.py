@@ -3,15 +3,44 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import onnx_ir as ir
 
+from companionforge_rewrite import MatchFailureError
 from companionforge_rewrite.analysis import Facts, Source
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.views import viewed
 from companionforge_rewrite.registry import INTEGERS
+
+T = TypeVar("T")
+
+# Coords that were derived from other coords are tried before those, but not without end.
+MAX_CANDIDATES = 4
+
+
+def columns_of(facts: Facts, coords: ir.Value, row: Expr) -> tuple[t.Load, ...]:
+    count = (facts.shape(coords) or ())[1]
+    assert isinstance(count, int)
+    return tuple(t.Load(coords, (row, column)) for column in range(count))
+
+
+def is_coords(facts: Facts, value: ir.Value) -> bool:
+    return (facts.shape(value) or ())[1:] in ((3,), (4,)) and value.dtype in INTEGERS
+
+
+def on_some_coords(facts: Facts, exprs: Sequence[Expr], prove: Callable[[ir.Value], T]) -> T:
+    """The first proof that succeeds with one of the latest tensors behind `exprs` as the coords."""
+    failure = MatchFailureError("the indices do not come from one tensor of coords")
+    for coords in itertools.islice(coords_behind(facts, exprs), MAX_CANDIDATES):
+        try:
+            return prove(coords)
+        except MatchFailureError as error:
+            failure = error
+    raise failure
 
 
 def coords_behind(facts: Facts, exprs: Sequence[Expr]) -> Iterator[ir.Value]:
@@ -29,18 +58,17 @@ def coords_behind(facts: Facts, exprs: Sequence[Expr]) -> Iterator[ir.Value]:
     reach([element.value for element in t.find(t.Load, *exprs)])
     while frontier:
         _, value = heapq.heappop(frontier)
-        node, shape = value.producer(), facts.shape(value) or ()
+        node = value.producer()
         if value.dtype is None or facts.source(value) > Source.INDICES:
             return
-        is_coords = len(shape) == 2 and shape[1] in (3, 4) and value.dtype in INTEGERS
-        if not frontier and is_coords and not _is_copy(facts, value):
+        if not frontier and is_coords(facts, value) and not is_copy(facts, value):
             yield value
         if node is None:
             return
         reach(node.inputs)
 
 
-def _is_copy(facts: Facts, value: ir.Value) -> bool:
+def is_copy(facts: Facts, value: ir.Value) -> bool:
     """Whether an earlier tensor of a supported dtype holds the same numbers in the same places."""
     axes = facts.axes(value) or ()
     earlier = viewed(facts, t.Load(value, axes))

@@ -1,0 +1,93 @@
+"""Fusing a TapSum whose lookup is understood, so that the lookup goes too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from companionforge_rewrite import MatchFailureError, Stage, check_shape, ops, rule
+from companionforge_rewrite.analysis import Facts, Glue
+from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.operators.sorts import KEYS, unique_behind
+
+from ..lookup.coords import on_some_coords
+from ..lookup.grid import limits
+from ..lookup.keys import key_arguments
+from ..lookup.offsets import Neighbourhood, grid_and_taps, prove_offsets
+from ..lookup.strides import striding_of
+from .fusing import checked_neighbours, rows_with_keys, tap_sum_pattern
+from .kernel import Kernel, kernel_weight
+from .strided import fuse_strided
+from .taps import Neighbours
+
+
+def _prove(facts: Facts, neighbours: Neighbours) -> Neighbourhood | MatchFailureError:
+    row, runs = neighbours.out_row, neighbours.runs
+    try:
+        return on_some_coords(
+            facts,
+            [part for run in runs for part in (run.present, run.row)],
+            lambda coords: prove_offsets(facts, row, runs, coords, always_run=True),
+        )
+    except MatchFailureError as failure:
+        return failure
+
+
+@rule("conv.coordinate", Stage.FUSE, tap_sum_pattern)
+def coordinate(
+    op: Any, out: ir.Value, features: ir.Value, weight: ir.Value, bias: ir.Value
+) -> ir.Value:
+    """A TapSum whose taps provably read the voxels at fixed offsets takes the coords alone."""
+    neighbours, facts = checked_neighbours(out, features, weight, bias), Facts.of(out)
+    # Layers that share a table share the proof, or the reason that there is none.
+    lookups = (neighbours.out_row, *((run.present, run.row, run.rows) for run in neighbours.runs))
+    proof = facts.remember(lookups, lambda: _prove(facts, neighbours))
+    if isinstance(proof, MatchFailureError):
+        raise proof
+    glue, kernel, coords = (
+        Glue(facts, features),
+        Kernel.of(proof.offsets),
+        facts.current(proof.coords),
+    )
+    check_shape({}, coords, ["rows", len(proof.grid.box)])
+    return ops.sparse_conv3d(
+        rows_with_keys(glue, features, proof.grid.table),
+        kernel_weight(glue, weight, kernel),
+        bias,
+        coords=coords,
+        **kernel.attributes,
+        **limits(proof.grid.box),
+    )
+
+
+@rule("conv.strided", Stage.FUSE, tap_sum_pattern)
+def strided(
+    op: Any, out: ir.Value, features: ir.Value, weight: ir.Value, bias: ir.Value
+) -> ir.Value | None:
+    """A TapSum at just the sites that its taps reach from some voxel makes those sites itself."""
+    neighbours, facts = checked_neighbours(out, features, weight, bias), Facts.of(out)
+    row, runs = neighbours.out_row, neighbours.runs
+    keys = [e for e in t.find(t.Load, facts.trace(runs[0].present)) if e.index == (row,)]
+    unique = unique_behind(keys[0], KEYS) if len(keys) == 1 else None
+    if unique is None or facts.shape(keys[0].value) != (row.extent,):
+        return None
+    striding = striding_of(facts, unique)
+    grid, taps = grid_and_taps(facts, row, runs, striding.coords)
+    sites = striding.sites(grid.box, row)
+    offsets = [grid.offset(sites, *tap) for tap in taps]
+    if set(offsets) != set(striding.offsets):
+        raise MatchFailureError("the sites are made by other taps than those that are summed")
+    glue = Glue(facts, features)
+    layer = rows_with_keys(glue, features, grid.table), weight, bias
+    return fuse_strided(glue, layer, striding, offsets, grid.box, row)
+
+
+@rule("conv.keyed", Stage.FUSE, tap_sum_pattern)
+def keyed(op: Any, out: ir.Value, features: ir.Value, weight: ir.Value, bias: ir.Value) -> ir.Value:
+    """A TapSum whose taps look up a key plus a step takes the graph's keys, collisions and all."""
+    neighbours = checked_neighbours(out, features, weight, bias)
+    glue = Glue(Facts.of(out), features)
+    table, arguments = key_arguments(glue, neighbours.out_row, neighbours.runs)
+    features = rows_with_keys(glue, features, table)
+    return ops.sparse_conv3d(features, kernel_weight(glue, weight), bias, **arguments)

@@ -1,0 +1,209 @@
+"""Convolutions by pair lists, in which each pair's product is added to its target row.
+
+out[m, o] = bias[o] + sum over pairs p with target(p) == m, and channels c, of
+            features[source(p), c] * weight[o, tap(p), c]
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from companionforge_rewrite import (
+    MatchFailureError,
+    Stage,
+    StagedRule,
+    any_node,
+    check_shape,
+    ops,
+    rule,
+)
+from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue
+from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.algebra import as_given, quotient, remainder, variable
+from companionforge_rewrite.analysis.operators.sorts import INVERSE, unique_behind
+from companionforge_rewrite.analysis.pairs import equalities
+from companionforge_rewrite.analysis.terms import Expr, reads_data, variables
+from companionforge_rewrite.analysis.transform import substitute
+from companionforge_rewrite.analysis.views import sliced_from, unfold, without_views
+from companionforge_rewrite.registry import FLOATS
+
+from ..lookup.coords import columns_of
+from ..lookup.strides import SPAN, Striding, striding_of
+from .kernel import kernel_weight
+from .strided import fuse_inverse, fuse_strided
+from .sums import float_sum, summands
+from .taps import Features
+
+INT64 = ir.DataType.INT64
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """One list. `weight` is in terms of `tap_axis`, of which each pair takes `tap`."""
+
+    pair: t.Var
+    source: Expr
+    tap: Expr
+    target: Expr
+    features: Features
+    tap_axis: Expr
+    weight: Expr
+
+
+def _picked(facts: Facts, element: Expr, pair: t.Var, name: str) -> tuple[Expr, Expr, Expr] | None:
+    """An element that a pair picks along at most one axis: it, that axis and the pick."""
+    while (
+        isinstance(element, t.Load) and pair in element.variables and not reads_data(*element.index)
+    ):
+        element = unfold(facts, element) or 0
+    if not isinstance(element, t.Load):
+        return None
+    match [axis for axis, digit in enumerate(element.index) if pair in variables(digit)]:
+        case []:
+            return element, 0, 0
+        case [axis] if variables(element.index[axis]) == {pair}:
+            whole = variable(name, (facts.shape(element.value) or ())[axis])
+            index = (*element.index[:axis], whole, *element.index[axis + 1 :])
+            return t.Load(element.value, index), whole, element.index[axis]
+    return None
+
+
+def _read(facts: Facts, term: Expr, row: t.Var, out: Expr) -> Pairs | None:
+    match term:
+        case t.Sum(pair, t.Select(hit, update, 0)) if targets := equalities(hit, pair):
+            (target, at), *others = targets
+        case _:
+            return None
+    while isinstance(update, t.Load):
+        update = facts.definition(update) or 0  # unsettled, so that a weight keeps its tap axis
+    match update:
+        case t.Sum(inner, t.Apply("Mul", _, factors)) if at == row and not others:
+            rows, weights = sorted(factors, key=lambda factor: out in variables(factor))
+        case _:
+            return None
+    channel = variable("channel", inner.extent)
+    source = _picked(facts, substitute(rows, {inner: channel}), pair, "source")
+    weight = _picked(facts, substitute(weights, {inner: channel}), pair, "tap")
+    if (
+        not source
+        or not weight
+        or source[1] == 0
+        or variables(source[0]) != variables(source[1], channel)
+    ):
+        return None
+    features = Features(sliced_from(facts, source[0]), source[1], channel)
+    read, tap, target = (without_views(facts, pick) for pick in (source[2], weight[2], target))
+    return Pairs(pair, read, tap, target, features, weight[1], facts.settle(weight[0]))
+
+
+def pair_sum(op: Any, out: ir.Value) -> ir.Value | None:
+    """Products that are scatter-added by pair lists become PairSum(features, weight, bias)."""
+    facts = Facts.of(out)
+    shape = facts.shape(out) or ()
+    if out.dtype not in FLOATS or len(shape) != 2 or shape[0] == 1 or not isinstance(shape[1], int):
+        return None
+    row, channel = t.Var("row", shape[0]), variable("out", shape[1])
+    terms = list(summands(facts, unfold(facts, t.Load(out, (row, channel)))))
+    bias = [s.term for s in terms if row not in variables(s.term)]
+    read = [_read(facts, s.term, row, channel) for s in terms if row in variables(s.term)]
+    lists = tuple(pairs for pairs in read if pairs)
+    taps = t.total(t.bounds(pairs.tap_axis)[1] + 1 for pairs in lists)
+    if len(lists) < len(read) or len({pairs.features for pairs in lists}) != 1 or taps == 1:
+        return None
+    glue, features = Glue(facts), lists[0].features
+    weights = [glue.like(out, p.weight, (channel, p.tap_axis, features.channel)) for p in lists]
+    operands = [
+        glue.like(out, features.element, (features.row, features.channel)),
+        glue.concat(weights, axis=1),
+        glue.like(out, float_sum(out.dtype, bias), (channel,)),
+    ]
+    reads = tuple(part for pairs in lists for part in (pairs.source, pairs.tap, pairs.target))
+    return glue.idiom("PairSum", operands, shape, lists, reads)
+
+
+def _pair_sum(op: Any, features: Any, weight: Any, bias: Any) -> Any:
+    return op.PairSum(
+        features, weight, bias, _domain=INTERNAL_DOMAIN, _allow_other_inputs=True, _outputs=["out"]
+    )
+
+
+def _striding(facts: Facts, pairs: Pairs, coarse: Expr, fine: Expr) -> Striding | None:
+    """The striding whose kept taps the pairs are, each from a `fine` voxel to its `coarse` site."""
+    rank = facts.trace(coarse)
+    unique = unique_behind(rank, INVERSE)
+    if unique is None or not isinstance(rank, t.Load) or rank.index != (pairs.pair,):
+        return None
+    striding = striding_of(facts, unique)
+    place, taps = t.Kept(striding.selection, pairs.pair), len(striding.offsets)
+    is_whole = (
+        pairs.pair.extent == striding.selection.count and t.bounds(pairs.tap_axis)[1] + 1 == taps
+    )
+    if not is_whole or (facts.trace(fine), facts.trace(pairs.tap)) != (
+        quotient(place, taps),
+        remainder(place, taps),
+    ):
+        raise MatchFailureError("the pairs are not the taps that made the output sites")
+    return striding
+
+
+@rule("conv.pairs.strided", Stage.FUSE, _pair_sum)
+def strided(
+    op: Any, out: ir.Value, features: ir.Value, weight: ir.Value, bias: ir.Value
+) -> ir.Value | None:
+    """Pairs that join each voxel to the sites that its taps reach are a strided or inverse form."""
+    (pairs, *others), facts = out.meta["meaning"], Facts.of(out)
+    glue, layer = Glue(facts, features), (features, weight, bias)
+    forward = None if others else _striding(facts, pairs, pairs.target, pairs.source)
+    striding = forward or (None if others else _striding(facts, pairs, pairs.source, pairs.target))
+    if striding is None:
+        return None
+    rows = glue.shape(out)[0]
+    if rows != glue.shape(striding.unique.outputs[0] if forward else striding.coords)[0]:
+        raise MatchFailureError("the output has other rows than the pairs reach")
+    voxels = (SPAN,) * len(columns_of(facts, striding.coords, 0))
+    if forward:
+        return fuse_strided(glue, layer, striding, striding.offsets, voxels, t.Var("row", rows))
+    return fuse_inverse(glue, layer, striding, voxels)
+
+
+@rule("conv.pairs.indexed", Stage.FUSE, _pair_sum)
+def indexed(
+    op: Any, out: ir.Value, features: ir.Value, weight: ir.Value, bias: ir.Value
+) -> ir.Value:
+    """Any other PairSum becomes a SparseConv3D that takes the graph's lists."""
+    lists, glue = out.meta["meaning"], Glue(Facts.of(out), features)
+    dims: dict[str, Any] = {}
+    check_shape(dims, features, ["rows", "in"])
+    check_shape(dims, weight, ["out", "taps", "in"])
+    check_shape(dims, bias, ["out"])
+
+    def joined(entries: list[Expr]) -> ir.Value:
+        columns = zip(entries, lists, strict=True)
+        return glue.concat([glue.tensor(entry, (p.pair,), INT64) for entry, p in columns], 0)
+
+    rows, out_rows = glue.shape(features)[0], glue.shape(out)[0]
+    firsts = [t.total(t.bounds(p.tap_axis)[1] + 1 for p in lists[:n]) for n in range(len(lists))]
+    return ops.sparse_conv3d(
+        features,
+        kernel_weight(glue, weight),
+        bias,
+        sources=joined([as_given(pairs.source, rows) for pairs in lists]),
+        taps=joined([pairs.tap + first for pairs, first in zip(lists, firsts, strict=True)]),
+        targets=joined([as_given(pairs.target, out_rows) for pairs in lists]),
+        out_rows=glue.tensor(out_rows, (), INT64),
+    )
+
+
+_LAST_OPS = ("Add", "ScatterND", "ScatterElements")
+
+RULES = [
+    *(
+        StagedRule(f"conv.pair_sum.{op.lower()}", Stage.LIFT, any_node(op), pair_sum)
+        for op in _LAST_OPS
+    ),
+    strided,
+    indexed,
+]

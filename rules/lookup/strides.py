@@ -1,0 +1,175 @@
+"""The output sites of a strided convolution: Unique over the keys that each voxel's taps reach.
+
+Each test and each part of the key depends on one column alone. So working them out for every value
+that the column may have is a proof, and it gives the stride, the offset and the grid's size too.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from companionforge_rewrite import MatchFailureError
+from companionforge_rewrite.analysis import Facts, Glue
+from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.algebra import quotient, variable
+from companionforge_rewrite.analysis.evaluate import can_evaluate, evaluate
+from companionforge_rewrite.analysis.logic import all_, conjuncts
+from companionforge_rewrite.analysis.operators.sorts import is_sorted
+from companionforge_rewrite.analysis.terms import Expr
+from companionforge_rewrite.analysis.transform import substitute, substitution
+
+from .coords import columns_of, is_coords, on_some_coords
+from .grid import Box, Sites, any_voxel, overlap
+from .offsets import Offset
+
+# Every value of this range is tried, and the fused node refuses coords outside it.
+SPAN = range(-(2**12), 2**16)
+MAX_TAPS = 512
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """Along one column, a tap feeds `site` from `stride * site + offset`."""
+
+    stride: int
+    offset: int
+    sites: range
+    key_stride: int
+    key_start: int
+
+
+@dataclass(frozen=True)
+class Striding:
+    """Tap `k` of row `n` is entry `n * len(offsets) + k` of `selection`."""
+
+    unique: ir.Node
+    selection: t.Selection
+    coords: ir.Value
+    offsets: list[Offset]
+    stride: list[int]
+    box: Box  # of the sites
+    key_strides: list[int]
+    key_start: int
+
+    def key(self, site: Sequence[Expr]) -> Expr:
+        return t.total(s * n for s, n in zip(site, self.key_strides, strict=True)) + self.key_start
+
+    def sites(self, voxels: Box, row: t.Var) -> Sites:
+        """The sites that voxels in a box reach, which must all have keys of their own."""
+        box = tuple(
+            overlap(a, b) if a == SPAN else a for a, b in zip(self.box, voxels, strict=True)
+        )
+        order = self.sort_order()
+        for slower, faster in itertools.pairwise(order):
+            if self.key_strides[slower] < self.key_strides[faster] * len(box[faster]):
+                raise MatchFailureError("different output sites may have the same key")
+        if min(self.key_strides[column] for column, span in enumerate(box) if len(span) > 1) < 1:
+            raise MatchFailureError("the key of an output site leaves out a column")
+        element = t.Load(self.unique.outputs[0], (row,))
+        return Sites(box, lambda site: {element: self.key(site)}, self.stride)
+
+    def sort_order(self) -> list[int]:
+        """The columns, the slowest first. One with a single value may stand anywhere."""
+        moving = [column for column, span in enumerate(self.box) if len(span) > 1]
+        still = [column for column in range(len(self.box)) if column not in moving]
+        return sorted(moving, key=lambda column: -self.key_strides[column]) + still
+
+    def offer(self, glue: Glue, sites: Sites, row: t.Var, out_coords: ir.Value) -> None:
+        """Hand the fused node's sites to whatever decodes them from the keys, or uses the keys."""
+        facts, keys, site = glue.facts, self.unique.outputs[0], any_voxel(sites.box)
+        columns = columns_of(facts, glue.adopt(out_coords, (row.extent, len(site))), row)
+        for value in filter(functools.partial(is_coords, facts), facts.with_rows(row.extent)[::-1]):
+            decoded = (facts.trace(e, keys) for e in columns_of(facts, value, row))
+            if tuple(sites.at(column, site) for column in decoded) == site and value.dtype:
+                facts.offer(value, glue.cast(out_coords, value.dtype))
+        facts.offer(keys, glue.like(keys, self.key(columns), (row,)))
+
+
+def striding_of(facts: Facts, unique: ir.Node) -> Striding:
+    keys = unique.inputs[0]
+    assert keys is not None
+    shape = facts.shape(keys) or ()
+    if len(shape) != 1 or not is_sorted(unique):
+        raise MatchFailureError("the output sites are not a sorted list of keys")
+    key = t.Load(keys, (t.Var("pair", shape[0]),))
+    return facts.remember(
+        ("striding", unique),
+        lambda: on_some_coords(facts, [key], lambda coords: _read(facts, unique, key, coords)),
+    )
+
+
+def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> Striding:
+    key, rows = facts.trace(element, coords), (facts.shape(coords) or ())[0]
+    match t.find(t.Kept, key):
+        case [t.Kept(selection, pair) as entry] if (pair,) == element.index and facts.shape(
+            element.value
+        ) == (selection.count,):
+            taps = quotient(facts.sizes.resolve(selection.place.extent), rows)
+        case _:
+            raise MatchFailureError("the output sites are not those that a mask keeps")
+    if not isinstance(taps, int) or taps > MAX_TAPS or taps * rows != selection.place.extent:
+        raise MatchFailureError("the candidate sites are not the same number for each voxel")
+    row, tap = variable("voxel", rows), variable("tap", taps)
+    columns = columns_of(facts, coords, row)
+    values = [t.Var(f"value{column}", len(SPAN)) for column in range(len(columns))]
+    placed = substitution({e: v + SPAN.start for e, v in zip(columns, values, strict=True)})
+    keep = facts.trace(substitute(selection.mask, {selection.place: row * taps + tap}), coords)
+    keep, key = placed(keep), placed(substitute(key, {entry: row * taps + tap}))
+    by_tap = [
+        _axes(at(keep), at(key), values) for at in (substitution({tap: k}) for k in range(taps))
+    ]
+    first, start = by_tap[0]
+    shared = {(*((a.stride, a.sites, a.key_stride) for a in axes), start) for axes, start in by_tap}
+    if len(shared) > 1:
+        raise MatchFailureError("the taps differ in their stride, their grid or their keys")
+    return Striding(
+        unique,
+        selection,
+        coords,
+        [tuple(axis.offset for axis in axes) for axes, _ in by_tap],
+        [axis.stride for axis in first],
+        tuple(axis.sites for axis in first),
+        [axis.key_stride for axis in first],
+        start,
+    )
+
+
+def _axes(keep: Expr, key: Expr, values: list[t.Var]) -> tuple[list[_Axis], int]:
+    """One tap's axes, and the key of site zero."""
+    parts = [t.polynomial(dict([summand])) for summand in t.monomials(key)]
+    for part in (*conjuncts(keep), *parts):
+        if (
+            len(t.variables(part)) > 1
+            or not t.variables(part) <= set(values)
+            or not can_evaluate(part)
+        ):
+            raise MatchFailureError("a site's bounds or key do not go column by column")
+    axes = [
+        _axis(
+            all_(test for test in conjuncts(keep) if value in t.variables(test) or test == 0),
+            t.total(part for part in parts if value in t.variables(part)),
+            value,
+        )
+        for value in values
+    ]
+    return axes, sum(axis.key_start for axis in axes) + dict(t.monomials(key)).get((), 0)
+
+
+def _axis(keep: Expr, key: Expr, value: t.Var) -> _Axis:
+    hits = np.flatnonzero(evaluate(keep, (value,)))
+    keys = evaluate(key, (value,))[hits]
+    gaps, rises = set(np.diff(hits).tolist()) or {1}, set(np.diff(keys).tolist()) or {0}
+    if not len(hits) or len(gaps) > 1 or len(rises) > 1:
+        raise MatchFailureError("a tap does not feed evenly spaced sites")
+    stride, rise = gaps.pop(), rises.pop()
+    if len(hits) == len(SPAN):  # a column that nothing checks, such as the batch
+        return _Axis(1, 0, SPAN, rise, int(keys[-SPAN.start]))
+    if hits[0] < stride or hits[-1] + stride >= len(SPAN):
+        raise MatchFailureError("the output grid has no bounds, or very wide ones")
+    return _Axis(stride, SPAN[hits[0]], range(len(hits)), rise, int(keys[0]))

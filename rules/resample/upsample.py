@@ -1,0 +1,164 @@
+"""A gather of rows is an upsample if it goes by each voxel's group, or finds its coarse voxel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from companionforge_rewrite import (
+    MatchFailureError,
+    Stage,
+    StagedRule,
+    any_node,
+    check_shape,
+    ops,
+    rule,
+)
+from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue
+from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.algebra import as_given, variable
+from companionforge_rewrite.analysis.glue import index_dtype
+from companionforge_rewrite.analysis.logic import not_
+from companionforge_rewrite.analysis.operators.sorts import INVERSE, ranked_by, unique_behind
+from companionforge_rewrite.analysis.transform import assume, substitution
+from companionforge_rewrite.analysis.views import sliced_from
+
+from ..lookup.cells import batch_column_of, spatial
+from ..lookup.coords import columns_of, is_coords, on_some_coords
+from ..lookup.grid import Grid, any_voxel, limits
+from ..lookup.probes import only_table
+from ..lookup.searches import trace_lookups
+from .copies import Copy, copies_behind
+
+
+def _divisions(query: t.Index) -> list[t.Term]:
+    floats = [term for term in t.find(t.Apply, *query) if term.op == "Div"]
+    return [term for term in (*t.find(t.Quotient, *query), *floats) if t.find(t.Load, term)]
+
+
+def _is_upsample(facts: Facts, copy: Copy) -> bool:
+    present, parent = trace_lookups(facts, (copy.present, copy.parent))
+    if unique_behind(parent, INVERSE) is not None:
+        return present == 1 and ranked_by(facts, parent) is not None
+    # The row itself is divided where a table of neighbours was flattened, as in a convolution.
+    return any(
+        all(
+            load.variables <= {copy.row} and copy.row in load.index
+            for load in t.find(t.Load, division)
+        )
+        for row in t.find(t.Row, parent)
+        for division in _divisions(row.query)
+    )
+
+
+def row_copy(op: Any, out: ir.Value) -> ir.Value | None:
+    """A gather by the inverse of a Unique, or by a lookup of divided coords, becomes RowCopy."""
+    facts = Facts.of(out)
+    copy = next((c for c in copies_behind(facts, out) if t.reads_data(c.parent)), None)
+    if copy is None or not _is_upsample(facts, copy):
+        return None
+    glue = Glue(facts)
+    return glue.idiom(
+        "RowCopy", [copy.features(glue, out)], glue.shape(out), copy, (copy.present, copy.parent)
+    )
+
+
+def _row_copy(op: Any, features: Any) -> Any:
+    return op.RowCopy(features, _domain=INTERNAL_DOMAIN, _allow_other_inputs=True, _outputs=["out"])
+
+
+def _lookup_of_parents(
+    facts: Facts, copy: Copy, table: t.Table, coords: ir.Value
+) -> dict[str, Any]:
+    present, parent = trace_lookups(facts, (copy.present, copy.parent), coords)
+    grid = Grid(facts, table, coords, t.Var("voxel", table.row.extent))
+    queries = tuple(digit for row in t.find(t.Row, parent) for digit in row.query)
+    match list({load.value for load in t.find(t.Load, *queries) if load.is_data()}):
+        case [fine] if is_coords(facts, fine) and facts.shape(fine) == (
+            copy.row.extent,
+            len(grid.box),
+        ):
+            columns = columns_of(facts, fine, copy.row)
+        case _:
+            raise MatchFailureError("the parents are not looked up by one tensor of fine coords")
+    # A guess, which the proof below confirms.
+    divisors = {
+        t.find(t.Load, d)[0]: d.args[-1][-1] if isinstance(d, t.Apply) else d.args[1]
+        for d in _divisions(queries)
+    }
+    factor = [
+        int(d) if isinstance(d := divisors.get(column, 1), int | float) else 1 for column in columns
+    ]
+
+    cell = any_voxel(grid.box)
+    within = (variable(f"within{column}", max(size, 1)) for column, size in enumerate(factor))
+    at = substitution(
+        {e: c * size + r for e, c, size, r in zip(columns, cell, factor, within, strict=True)}
+    )
+    found = t.Found(table, grid.key(cell))
+    if (assume([found], at(present)), assume([found], at(parent))) != (
+        1,
+        t.Row(table, found.query),
+    ):
+        raise MatchFailureError("the row that is read is not always that of the coarse voxel")
+    match assume([not_(found)], at(present)), assume([not_(found)], at(parent)):
+        case 0, _:
+            orphans = "zero"
+        case 1, row if row in (0, copy.parents - 1):
+            orphans = "first" if row == 0 else "last"
+        case _:
+            raise MatchFailureError("a voxel with no parent gets neither zeros nor an end row")
+    if table.reach is not None or copy.parents != facts.sizes.resolve(table.row.extent):
+        raise MatchFailureError("the search does not cover just the rows of the features")
+    batch_column = batch_column_of(factor)
+    return limits(grid.box) | {
+        "coords": facts.current(coords),
+        "fine_coords": facts.current(fine),
+        "batch_column": batch_column,
+        "factor": spatial(factor, batch_column),
+        "orphans": orphans,
+    }
+
+
+@rule("upsample.coordinate", Stage.FUSE, _row_copy)
+def coordinate(op: Any, out: ir.Value, features: ir.Value) -> ir.Value | None:
+    """A RowCopy that provably looks up `fine_coords // factor` takes the two coords alone."""
+    copy, facts = out.meta["meaning"], Facts.of(out)
+    traced = trace_lookups(facts, (copy.present, copy.parent))
+    if not t.find(t.Found, *traced):
+        return None
+    table = only_table(traced)
+    arguments = on_some_coords(
+        facts, table.keys, lambda c: _lookup_of_parents(facts, copy, table, c)
+    )
+    dims: dict[str, Any] = {}
+    check_shape(dims, features, ["rows", "channels"])
+    check_shape(dims, arguments["coords"], ["rows", "columns"])
+    check_shape(dims, arguments["fine_coords"], ["out_rows", "columns"])
+    return ops.sparse_upsample(features, **arguments)
+
+
+@rule("upsample.indexed", Stage.FUSE, _row_copy)
+def indexed(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
+    """Any other RowCopy with no mask becomes a SparseUpsample that takes each row's parent."""
+    copy, facts = out.meta["meaning"], Facts.of(out)
+    if copy.present != 1:
+        raise MatchFailureError("some rows are masked, which only the coordinate form does")
+    parent = sliced_from(facts, as_given(copy.parent, copy.parents))
+    parents = Glue(facts, features).tensor(parent, (copy.row,), index_dtype(parent))
+    check_shape({}, features, ["rows", "channels"])
+    check_shape({}, parents, ["out_rows"])
+    return ops.sparse_upsample(features, parents=parents)
+
+
+_LAST_OPS = ("Gather", "GatherND", "GatherElements", "Mul", "Where")
+
+RULES = [
+    *(
+        StagedRule(f"upsample.copy.{op.lower()}", Stage.LIFT, any_node(op), row_copy)
+        for op in _LAST_OPS
+    ),
+    coordinate,
+    indexed,
+]
