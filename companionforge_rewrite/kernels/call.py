@@ -19,6 +19,7 @@ Prepared = TypeVar("Prepared")
 
 # An output that is both this large and this many times its inputs comes from a wrong count.
 _LARGE, _MAX_GROWTH = 2**30, 1024
+_ROW_SCRATCH = 4  # what a kernel may keep for each row, however narrow, in elements
 
 
 @dataclass(slots=True)
@@ -37,7 +38,7 @@ class Call:
         """Allocate an output, for the kernel to fill. Its shape may depend on the data."""
         if not 0 <= shape[0] <= MAX_ROWS:
             raise InputError(f"an output would have {shape[0]} rows, not 0 to {MAX_ROWS}")
-        size = math.prod(shape)
+        size = max(math.prod(shape), _ROW_SCRATCH * shape[0])
         if size > _LARGE and size > _MAX_GROWTH * sum(array.size for array in self._inputs):
             raise InputError(f"an output of shape {list(shape)} is too large for these inputs")
         return self._allocate(index, shape, self._output_dtypes[index])

@@ -16,12 +16,14 @@ from companionforge_rewrite.kernels.simd import (
     divide,
     load,
     maximum_or_nan,
+    prefetch_row,
     store,
 )
 from companionforge_rewrite.kernels.sorting import number_groups, sorted_groups
 from companionforge_rewrite.kernels.voxels import coarsen
 
 _BLOCK = 512
+_AHEAD = 12  # the rows by which prefetching leads
 _WIDE = 4 * LANES
 _REDUCTIONS = ("sum", "mean", "mean_with_self", "max")
 _SUM, _MEAN, _MEAN_WITH_SELF, _MAX = range(len(_REDUCTIONS))
@@ -38,15 +40,24 @@ def keyed(call: Call, features: Array, keys: Array) -> None:
     order, starts = sorted_groups(keys)
     groups = len(starts) - 1
     _reduce(call, features, order, starts, call.float32_output(0, (groups, features.shape[1])))
-    call.output(1, (groups, keys.shape[1]))[:] = keys.take(order[starts[:-1]], axis=0)
-    number_groups(order, starts, parents)
-    np.subtract(starts[1:], starts[:-1], out=call.output(3, (groups,)))
+    out_keys, counts = call.output(1, (groups, keys.shape[1])), call.output(3, (groups,))
+    _describe_groups(keys, order, starts, (out_keys, parents, counts))
     call.count(4, groups)
 
 
 def coordinate(call: Call, features: Array, coords: Array) -> None:
     cells = coarsen(coords, call.attributes["batch_column"], call.attributes["factor"], (0, 0, 0))
     keyed(call, features, cells)
+
+
+@entry
+def _describe_groups(keys: Array, order: Array, starts: Array, outputs: tuple[Array, ...]) -> None:
+    out_keys, parents, counts = outputs
+    number_groups(order, starts, parents)
+    for group in range(len(counts)):
+        counts[group] = starts[group + 1] - starts[group]
+        for digit in range(keys.shape[1]):
+            out_keys[group, digit] = keys[np.uint64(order[starts[group]]), digit]
 
 
 class _Pool(NamedTuple):
@@ -87,8 +98,12 @@ def _reduce_block(block: int, pool: _Pool) -> int:
     groups, channels = pool.output.shape
     for group in range(block * _BLOCK, min((block + 1) * _BLOCK, groups)):
         if pool.starts[group] == pool.starts[group + 1]:
-            pool.output[group] = pool.empty
+            for column in range(channels):
+                pool.output[group, column] = pool.empty
             continue
+        for place in range(pool.starts[group], pool.starts[group + 1]):
+            later = pool.order[np.uint64(min(place + _AHEAD, len(pool.order) - 1))]
+            prefetch_row(pool.features, later * channels, channels)
         column = 0
         while column + _WIDE <= channels:
             column += _reduce_columns(pool, group, column, _WIDE)

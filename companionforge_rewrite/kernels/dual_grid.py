@@ -8,7 +8,7 @@ from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, native
 from companionforge_rewrite.kernels.neighbours import as_table, by_coords, by_keys
-from companionforge_rewrite.kernels.parallel import Threads, parallel_for
+from companionforge_rewrite.kernels.parallel import Threads, block_range, parallel_for
 from companionforge_rewrite.kernels.simd import ceil_div
 from companionforge_rewrite.kernels.voxels import as_columns, check_limits
 from companionforge_rewrite.registry.mesh import RING
@@ -61,11 +61,11 @@ def _find_in_part(
     edge, block = divmod(part, ceil_div(rows, _BLOCK))
     first_edge, last_edge = (edge, edge + 1) if by_edge else (0, edges)
     quads, count = made[part], 0
-    for row in range(np.uint64(block * _BLOCK), np.uint64(min((block + 1) * _BLOCK, rows))):
+    for row in block_range(block, _BLOCK, rows):
         for edge in range(np.uint64(first_edge), np.uint64(last_edge)):
             flag, signs = flags[row, edge], 0
             if not 0 <= flag <= splits:
-                return np.int64(row)
+                return int(np.int64(row))
             for place in range(RING):
                 signs |= rings[row, edge * np.uint64(RING) + np.uint64(place)]
             # Always write and only sometimes advance, as a branch here would be mispredicted.

@@ -50,8 +50,8 @@ def wrapped_keys(
 def _number_cells(cells: Array, grid: Array, keys: Array) -> int:
     for row in range(len(cells)):
         key = 0
-        for axis, extent in enumerate(grid):
-            digit = cells[row, axis]
+        for axis in range(len(grid)):
+            digit, extent = cells[row, axis], grid[axis]
             if not -extent <= digit < extent:
                 return row
             key = key * extent + (digit + extent if digit < 0 else digit)
@@ -105,8 +105,8 @@ def box_keys(
 ) -> tuple[Array, Array, Array, float]:
     """Number the cells of a box around all that `offsets` reach, with `columns[0]` fastest.
 
-    Return the unsigned keys of the three, which are sound if the volume, returned last, is below
-    MAX_VOLUME.
+    Return the unsigned keys of the first three arguments, and the box's volume. From MAX_VOLUME on,
+    keys of several columns may collide.
     """
     keys, queries = np.zeros(len(coords), np.uint64), np.zeros(len(origins), np.uint64)
     steps = np.zeros(len(offsets), np.uint64)

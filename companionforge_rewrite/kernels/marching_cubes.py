@@ -18,14 +18,12 @@ def case_table(call: Call, cases: Array, table: Array, keys: Array, steps: Array
     if greatest >= len(steps):
         _check_entries(cases, table, len(steps))
     faces = call.output(0, (int(lengths.take(cases).sum()),))
-    corner_keys, cells, edges = _list_corners(cases, entries, lengths, keys, steps, len(faces))
+    corner_keys, origins = _list_corners(cases, entries, lengths, keys, steps, len(faces))
     order, starts = sorted_groups(corner_keys)
-    number_groups(order, starts, faces)
-    last_corners = order[starts[1:] - 1]
-    call.output(1, last_corners.shape)[:] = cells[last_corners]
-    call.output(2, last_corners.shape)[:] = edges[last_corners]
+    vertices = len(starts) - 1
+    _weld(origins, order, starts, (faces, call.output(1, (vertices,)), call.output(2, (vertices,))))
     call.count(3, len(faces))
-    call.count(4, len(last_corners))
+    call.count(4, vertices)
 
 
 def _compact(table: Array, _: Threads) -> tuple[Array, Array, int]:
@@ -47,16 +45,24 @@ def _check_entries(cases: Array, table: Array, edges: int) -> None:
 @entry
 def _list_corners(
     cases: Array, entries: Array, lengths: Array, keys: Array, steps: Array, count: int
-) -> tuple[Array, Array, Array]:
-    """Each corner's key, cell and edge."""
-    corner_keys = np.empty((count, 1), np.int64)
-    cells, edges = np.empty(count, np.int32), np.empty(count, np.int32)
+) -> tuple[Array, Array]:
+    """Each corner's key, and its cell and edge."""
+    corner_keys, origins = np.empty((count, 1), np.int64), np.empty((count, 2), np.int32)
     corner = np.uint64(0)
     for cell in range(len(cases)):
         case = np.uint64(cases[cell])
         for slot in range(lengths[case]):
             edge = np.uint64(entries[case, slot])
             corner_keys[corner, 0] = np.uint64(keys[cell]) + np.uint64(steps[edge])
-            cells[corner], edges[corner] = cell, edge
+            origins[corner, 0], origins[corner, 1] = cell, edge
             corner += np.uint64(1)
-    return corner_keys, cells, edges
+    return corner_keys, origins
+
+
+@entry
+def _weld(origins: Array, order: Array, starts: Array, outputs: tuple[Array, ...]) -> None:
+    faces, cells, edges = outputs
+    number_groups(order, starts, faces)
+    for vertex in range(len(cells)):
+        last_corner = order[starts[vertex + 1] - 1]
+        cells[vertex], edges[vertex] = origins[last_corner, 0], origins[last_corner, 1]

@@ -12,21 +12,19 @@ import numpy as np
 
 from companionforge_rewrite.kernels.jit import Array, inline, native
 from companionforge_rewrite.kernels.simd import (
-    CACHE_LINE,
     LANES,
     REGISTERS,
     add,
     broadcast,
     load,
     multiply_add,
-    prefetch,
+    prefetch_row,
     store,
     zeros,
 )
 
 TILE_ROWS = 6
 PANEL = LANES * REGISTERS // 8
-_PREFETCHED = 4 * CACHE_LINE  # of a longer row, the hardware fetches the rest in time
 
 
 class Rows(NamedTuple):
@@ -71,15 +69,8 @@ def _tile_offsets(rows: Rows, first: int, count: int, shift: int) -> tuple[int, 
 
 @inline
 def _prefetch_tile(left: Rows, first: int, shape: Shape) -> None:
-    """The hardware cannot guess where scattered rows lie."""
-    if not shape.depth:
-        return
-    last = min(shape.depth, _PREFETCHED) - 1
     for row in range(first, min(first + TILE_ROWS, shape.rows)):
-        start = _offset(left, row, shape.rows)
-        for k in range(0, last, CACHE_LINE):
-            prefetch(left.data, start + k)
-        prefetch(left.data, start + last)  # a row that is not aligned has one more line
+        prefetch_row(left.data, _offset(left, row, shape.rows), shape.depth)
 
 
 @functools.cache

@@ -5,11 +5,12 @@ A pool of our own would fight onnxruntime's, whose threads spin between nodes.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from companionforge_rewrite.kernels.jit import NO_FAULT, intrinsic
+from companionforge_rewrite.kernels.jit import NO_FAULT, inline, intrinsic
 
 # The address of `status parallel_for(pool, task, count, batches, data)`, and its first argument.
 Threads = tuple[int, int]
@@ -19,6 +20,12 @@ _WORD = ir.IntType(64)
 _TASK = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _WORD])
 _PARALLEL_FOR = ir.FunctionType(_WORD, [_WORD, _TASK.as_pointer(), _WORD, _WORD, cgutils.voidptr_t])
 _ARGUMENTS, _FAULT, _ERROR_CODE, _EXCEPTION = range(4)
+
+
+@inline
+def block_range(block: int, size: int, count: int) -> range:
+    """A block's share of `range(count)`, unsigned."""
+    return range(np.uint64(block * size), np.uint64(min((block + 1) * size, count)))
 
 
 @intrinsic

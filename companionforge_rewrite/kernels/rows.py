@@ -18,7 +18,8 @@ def as_bytes(rows: Array) -> Array:
 
 def rows_per_task(rows: Array, copies: int = 1) -> int:
     """How many of `rows` are worth a task, if each is copied that many times."""
-    return _TASK_BYTES // (copies * (rows.shape[1] * rows.itemsize + _ROW_OVERHEAD)) + 1
+    cost: int = rows.shape[1] * rows.itemsize + _ROW_OVERHEAD
+    return _TASK_BYTES // (copies * cost) + 1
 
 
 @intrinsic

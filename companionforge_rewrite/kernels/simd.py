@@ -32,6 +32,7 @@ def register_file(triple: str, features: str) -> tuple[int, int]:
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 LANES, REGISTERS = register_file(_TRIPLE, _FEATURES)
 CACHE_LINE = 16  # floats
+_PREFETCHED = 4 * CACHE_LINE  # of a longer row, the hardware fetches the rest in time
 
 _INT32 = ir.IntType(32)
 
@@ -92,7 +93,7 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
+def _prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Start to bring the cache line at `offset` in."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -104,6 +105,16 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
         builder.call(function, [address, for_reading, keep_nearest, as_data])
 
     return types.none(array, types.int64), emit
+
+
+@inline
+def prefetch_row(array: Array, start: int, length: int) -> None:
+    """The hardware cannot guess where scattered rows lie."""
+    if length:
+        last = min(length, _PREFETCHED) - 1
+        for offset in range(0, last, CACHE_LINE):
+            _prefetch(array, start + offset)
+        _prefetch(array, start + last)  # a row that is not aligned has one more line
 
 
 @intrinsic

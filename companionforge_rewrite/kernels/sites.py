@@ -32,7 +32,7 @@ def _list_sites(
     kernel, stride, dilation, padding, out_shape = geometry
     along, counts = np.empty((3, max(kernel) + 1), np.int64), np.empty(3, np.int64)
     x, y, z = column_of(0, batch_column), column_of(1, batch_column), column_of(2, batch_column)
-    count = 0
+    count, item = np.uint64(0), max(batch_column, 0)
     for row in range(len(coords)):
         for axis in range(3):
             # Should this wrap, it is still far outside `out_shape`.
@@ -40,14 +40,14 @@ def _list_sites(
             found = 0
             for tap in range(kernel[axis]):
                 reach = np.int64(position + np.uint64(padding[axis] - tap * dilation[axis]))
-                along[axis, found] = site = floor_divide(reach, stride[axis])
+                along[axis, np.uint64(found)] = site = floor_divide(reach, stride[axis])
                 found += (0 <= site < out_shape[axis]) & (site * stride[axis] == reach)
             counts[axis] = found
         for i in range(counts[0]):
             for j in range(counts[1]):
                 for k in range(counts[2]):
-                    site = sites[count]
-                    site[batch_column] = coords[row, batch_column]  # with none, z overwrites it
-                    site[x], site[y], site[z] = along[0, i], along[1, j], along[2, k]
-                    count += 1
-    return count
+                    sites[count, item] = coords[row, item]  # with no batch column, x overwrites it
+                    sites[count, x], sites[count, y] = along[0, i], along[1, j]
+                    sites[count, z] = along[2, k]
+                    count += np.uint64(1)
+    return int(np.int64(count))

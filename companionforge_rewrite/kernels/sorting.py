@@ -1,27 +1,32 @@
 """Grouping the equal rows of an integer matrix in sorted order, as ONNX's Unique does."""
 
-from collections.abc import Sequence
+import functools
 
 import numpy as np
 
 from companionforge_rewrite.kernels.groups import equal_rows
-from companionforge_rewrite.kernels.jit import Array, entry
+from companionforge_rewrite.kernels.jit import Array, entry, native
 from companionforge_rewrite.kernels.keys import MAX_VOLUME, box_keys
 
 
-def sorted_groups(digits: Array, columns: Sequence[int] | None = None) -> tuple[Array, Array]:
+def sorted_groups(digits: Array, columns: tuple[int, ...] | None = None) -> tuple[Array, Array]:
     """Sort the rows stably by `columns`, the slowest first, or else from left to right.
 
     Return the rows in that order, and where in it each group starts and the last ends.
     """
-    fastest_first = np.array((columns or range(digits.shape[1]))[::-1], np.int64)
-    no_offsets = np.empty((0, digits.shape[1]), np.int64)
+    no_offsets, fastest_first = _box_layout(digits.shape[1], columns)
     keys, _, _, volume = box_keys(digits, digits[:0], no_offsets, fastest_first)
     if volume < MAX_VOLUME or len(fastest_first) == 1:
-        order, digits = _argsort(keys, min(int(volume).bit_length(), 64)), keys[:, None]
+        key_bits = min(int(volume).bit_length() + 1, 64)  # one to spare, as `volume` is rounded
+        order, digits = _argsort(keys, key_bits), keys[:, None]
     else:
         order = np.lexsort(digits.T[fastest_first])
     return order, _group_starts(digits, order)
+
+
+@functools.lru_cache
+def _box_layout(width: int, columns: tuple[int, ...] | None) -> tuple[Array, Array]:
+    return np.empty((0, width), np.int64), np.array((columns or range(width))[::-1], np.int64)
 
 
 def _argsort(keys: Array, key_bits: int) -> Array:
@@ -60,7 +65,7 @@ def _group_starts(digits: Array, order: Array) -> Array:
     return starts[: groups + 1]
 
 
-@entry
+@native
 def number_groups(order: Array, starts: Array, labels: Array) -> None:
     """Set `labels` to each row's group."""
     group = 0

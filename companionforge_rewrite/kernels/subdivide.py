@@ -9,12 +9,12 @@ import numpy as np
 from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, native
-from companionforge_rewrite.kernels.parallel import Threads, parallel_for
+from companionforge_rewrite.kernels.parallel import Threads, block_range, parallel_for
 from companionforge_rewrite.kernels.rows import as_bytes, copy_row, rows_per_task
 from companionforge_rewrite.kernels.simd import ceil_div
 from companionforge_rewrite.kernels.voxels import Triple, as_columns
 
-_MAX_CHILDREN = 128**3
+_MAX_CHILDREN = 64**3
 
 
 def coordinate(call: Call, features: Array, coords: Array) -> None:
@@ -90,7 +90,7 @@ def _count_kept(keep: Array, size: int) -> Array:
 def _split_block(block: int, family: _Family, keep: Array | None, size: int, starts: Array) -> int:
     features, coords, factors, offsets, output, out_coords = family
     place, kept = np.uint64(starts[block]), np.empty(len(offsets), np.uint64)
-    for parent in range(np.uint64(block * size), np.uint64(min((block + 1) * size, len(coords)))):
+    for parent in block_range(block, size, len(coords)):
         count = 0
         for child in range(len(offsets)):
             kept[np.uint64(count)] = child

@@ -6,7 +6,7 @@ from companionforge_rewrite.kernels.indices import checked
 from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, native
 from companionforge_rewrite.kernels.neighbours import as_table, by_coords
 from companionforge_rewrite.kernels.pages import MISSING
-from companionforge_rewrite.kernels.parallel import Threads, parallel_for
+from companionforge_rewrite.kernels.parallel import Threads, block_range, parallel_for
 from companionforge_rewrite.kernels.rows import as_bytes, copy_row, rows_per_task
 from companionforge_rewrite.kernels.simd import ceil_div
 from companionforge_rewrite.kernels.voxels import as_columns, check_limits, coarsen
@@ -39,11 +39,11 @@ def _gather(call: Call, features: Array, parents: Array, stand_in: int) -> None:
 def _copy_block(
     block: int, size: int, source: Array, parents: Array, stand_in: int, output: Array
 ) -> int:
-    first = block * size
-    for row, parent in enumerate(parents[first : first + size], first):
-        parent = stand_in if parent == MISSING else parent
+    for row in block_range(block, size, len(parents)):
+        parent = stand_in if parents[row] == MISSING else parents[row]
         if parent == MISSING:
-            output[row] = 0
+            for byte in range(output.shape[1]):
+                output[row, byte] = 0
         else:
             copy_row(source, parent, output, row)
     return NO_FAULT

@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.core import cgutils
 
 from companionforge_rewrite.errors import InputError
-from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, inline
+from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, inline, intrinsic
 from companionforge_rewrite.registry.spec import Attributes
 
 Triple = tuple[int, ...]
@@ -43,10 +43,15 @@ def first_outside(coords: Array, lower: tuple[int, ...], upper: tuple[int, ...])
     return NO_FAULT
 
 
+@intrinsic
+def _trailing_zeros(_: Any, value: Any) -> Any:
+    return value(value), lambda _, builder, __, values: builder.cttz(values[0], cgutils.false_bit)
+
+
 @inline
 def floor_divide(value: Any, divisor: int) -> Any:
     """Most divisors are powers of two, and a shift is several times faster."""
-    return value // divisor if divisor & (divisor - 1) else value >> trailing_zeros(divisor)
+    return value // divisor if divisor & (divisor - 1) else value >> _trailing_zeros(divisor)
 
 
 @entry

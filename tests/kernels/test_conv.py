@@ -152,6 +152,12 @@ class TestKeyed:
     def test_takes_any_keys_and_wraps_their_sums(self, keys, queries, steps):
         check_keyed(keys, queries + keys, [*steps, 0, 1, 2, 3])
 
+    @pytest.mark.parametrize("origin", [0, -7, 33, INT64.min, INT64.max - 99])
+    def test_taps_that_stray_from_close_keys(self, origin):
+        keys = [origin + offset for offset in range(100) if offset % 7 != 3]
+        queries = [oracles.wrap(origin + offset) for offset in range(-70, 170)]
+        check_keyed(keys, queries, [-1, 0, 1, INT64.min])
+
     def test_takes_widely_strided_keys(self):
         strides = np.array([1 << 48, 1 << 32, 1 << 16, 1])
         keys = voxels(0, (2, 6, 6, 20)) @ strides
