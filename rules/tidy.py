@@ -14,6 +14,7 @@ from companionforge_rewrite.analysis.views import viewed
 from companionforge_rewrite.graphs import ancestors
 from companionforge_rewrite.registry import DOMAIN
 
+from .canonicalise.primitives import WAS_BRANCH
 from .lookup.coords import columns_of, is_coords
 
 
@@ -27,11 +28,7 @@ def layout(op: Any, out: ir.Value) -> ir.Value | None:
     while (earlier := viewed(facts, element)) is not None:
         element, steps = earlier, steps + 1
     source = element.value.producer()
-    if (
-        steps < (1 if "is_rewritten" in out.meta else 2)
-        or source is None
-        or source.domain != DOMAIN
-    ):
+    if steps < (1 if WAS_BRANCH in out.meta else 2) or source is None or source.domain != DOMAIN:
         return None
     return Glue(facts).tensor(element, axes, out.dtype)
 

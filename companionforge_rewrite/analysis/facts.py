@@ -41,6 +41,8 @@ from companionforge_rewrite.registry import DOMAIN
 T = TypeVar("T")
 
 MAX_ITEMS = 32
+# A node may also be malformed, as in a branch that never runs. It is then opaque.
+_NOT_UNDERSTOOD = (UnknownError, IndexError, ValueError, ZeroDivisionError)
 # Their inputs alone do not determine their results.
 _UNPREDICTABLE = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan", "Sequence")
 
@@ -142,7 +144,7 @@ class Facts:
                 self._by_rows.setdefault(shape[0], []).append(value)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        self._replacements[old], new.meta["is_rewritten"] = new, True
+        self._replacements[old] = new
 
     def offer(self, old: ir.Value, new: ir.Value) -> None:
         """Say that a rule's new nodes also compute `old`. The engine switches over if it can."""
@@ -157,8 +159,8 @@ class Facts:
             try:
                 found = description(site)
                 return [found] if isinstance(found, Tensor) else list(found)
-            except (UnknownError, IndexError, ValueError, ZeroDivisionError):
-                pass  # or malformed, which a branch that never runs may be
+            except _NOT_UNDERSTOOD:
+                pass
         return inferred.infer(site, self.opsets)
 
     def _source_of(self, node: ir.Node) -> Source:
@@ -303,7 +305,7 @@ class Facts:
         node, describe = value.producer(), self._tensors[value].element
         try:
             found = None if describe is None else describe(element.index)
-        except UnknownError:
+        except _NOT_UNDERSTOOD:
             found = None
         if node is not None and self.is_static(value) and (found is None or find(Sum, found)):
             folded = self.remember(("folded", node), lambda: self._fold(node))
@@ -315,7 +317,7 @@ class Facts:
         describe = self._tensors[element.value].scattered if isinstance(element, Load) else None
         try:
             found = describe(element.index) if describe and isinstance(element, Load) else None
-        except UnknownError:
+        except _NOT_UNDERSTOOD:
             return None
         if found is None:
             return None

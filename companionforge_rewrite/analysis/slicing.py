@@ -9,7 +9,15 @@ import onnx_ir as ir
 from companionforge_rewrite.analysis.algebra import divide_evenly, flatten
 from companionforge_rewrite.analysis.builder import Builder
 from companionforge_rewrite.analysis.logic import is_fixed, never_negative
-from companionforge_rewrite.analysis.terms import Expr, Index, Var, bounds, product, variables
+from companionforge_rewrite.analysis.terms import (
+    Expr,
+    Index,
+    Maximum,
+    Var,
+    bounds,
+    product,
+    variables,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,12 @@ class Run:
     @property
     def length(self) -> Expr:
         return 1 if self.axis is None else self.axis.extent
+
+    @property
+    def is_whole(self) -> bool:
+        """An axis that was broadcast with another is whole too: it is as long, or of length 1."""
+        is_broadcast = isinstance(self.length, Maximum) and self.size in self.length.args
+        return self.start == 0 and (self.length == self.size or is_broadcast)
 
 
 def runs_of(index: Index, shape: Index) -> list[Run] | None:
@@ -47,7 +61,7 @@ def runs_of(index: Index, shape: Index) -> list[Run] | None:
 def take(builder: Builder, value: ir.Value, runs: list[Run], axes: Index) -> ir.Value:
     """The view, with one axis for each of `axes`. Those that it does not use have length 1."""
     used = [run.axis for run in runs]
-    cuts = [(number, run) for number, run in enumerate(runs) if run.length != run.size]
+    cuts = [(number, run) for number, run in enumerate(runs) if not run.is_whole]
     order = [used.index(axis) for axis in axes if axis in used]
     if cuts or order != sorted(order):
         value = builder.reshape(value, [run.size for run in runs])

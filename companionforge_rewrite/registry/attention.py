@@ -57,6 +57,11 @@ def _check_scores(attributes: Attributes, _: Sizes) -> None:
         raise ContractError("attribute scale must be finite")
 
 
+def _check_slot(attributes: Attributes, sizes: Sizes) -> None:
+    if attributes["last_digit"] == "slot" and sizes.get("digits") == 0:
+        raise ContractError("groups has no column to hold the slot")
+
+
 _KEYED = Form(
     "keyed",
     "Rows share a window if their rows of `groups` are equal.",
@@ -76,7 +81,7 @@ _KEYED = Form(
             choices=("window", "slot"),
         ),
     ),
-    (_check_scores,),
+    (_check_scores, _check_slot),
 )
 
 _COORDINATE = Form(

@@ -10,6 +10,8 @@ import onnx_ir as ir
 from companionforge_rewrite import Stage, any_node, rule
 from companionforge_rewrite.analysis import Facts, Glue
 
+WAS_BRANCH = "was_branch"  # marks what stands for an If, which is worth removing after a fused op
+
 
 def node_of(out: ir.Value) -> ir.Node:
     node = out.producer()
@@ -82,6 +84,7 @@ def constant_if(op: Any, out: ir.Value) -> Any:
         if value.graph is branch:
             return None
         results.append(op.Identity(value))
+        results[-1].meta[WAS_BRANCH] = True
     for old, new in zip(node.outputs[1:], results[1:], strict=True):
         facts.offer(old, new)
     return results[0]

@@ -49,7 +49,7 @@ class _Repeat:
             place, places = kept[0], facts.sizes.resolve(kept[0].selection.place.extent)  # type: ignore[assignment]
             if (kept[0].rank, facts.sizes.resolve(kept[0].selection.count)) != (copy.row, rows):
                 return None
-        count = quotient(places, copy.parents)
+        count = quotient(places, copy.parents) if copy.parents != 0 else 0
         if not isinstance(count, int) or not 1 < count <= MAX_CHILDREN or copy.present != 1:
             return None
         is_repeat = count * copy.parents == places and parent == quotient(place, count)

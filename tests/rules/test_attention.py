@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import spellings as s
-from building import FLOAT, INT64, forms, fuse, op_types, reasons, voxels
+from building import FLOAT, INT64, exported, forms, fuse, op_types, reasons, voxels
 
 import companionforge_rewrite as cf
 
@@ -19,6 +19,12 @@ MASKS = {
     "fill where not": lambda g, keep, x: g.Where(g.Not(keep), -1e9, x),
     "add": lambda g, keep, x: g.Add(g.Where(keep, 0.0, -1e4), x),
     "subtract": lambda g, keep, x: g.Sub(x, g.Mul(g.Sub(1.0, g.Cast(keep, to=FLOAT)), 1e9)),
+    "logarithm": lambda g, keep, x: g.Add(x, g.Log(g.Cast(keep, to=FLOAT))),
+    "gain by head": lambda g, keep, x: g.Where(keep, g.Mul(x, g.weight(2, 1, 1)), -math.inf),
+    "less the maximum": lambda g, keep, x: g.Sub(y := g.Where(keep, x, -1e9), g.ReduceMax(y, [-1])),
+    "multiply and add": lambda g, keep, x: g.Add(
+        g.Mul(x, g.Cast(keep, to=FLOAT)), g.Where(keep, 0.0, -1e9)
+    ),
     "scale last": lambda g, keep, x: g.Div(g.Where(keep, x, -1e9), 3.0),
 }
 
@@ -128,3 +134,19 @@ def test_scores_that_overcome_a_finite_mask_are_an_error():
     fused, _ = fuse(g.model(s.attend(g, feats, lambda x: MASKS["add"](g, keep, x))), FEEDS[:1])
     with pytest.raises(cf.InputError, match="mask"):
         cf.create_session(fused).run(None, FEEDS[0] | {"feats": FEEDS[0]["feats"] * 1000})
+
+
+def test_a_result_with_two_users_leaves_no_softmax():
+    g, feats, coords = s.start()
+    keep = s.same_window(g, coords)
+    out = s.attend(g, feats, lambda scores: g.Where(keep, scores, -math.inf))
+    fused, _ = fuse(g.model(g.Relu(out), g.Transpose(out, perm=[1, 0, 2])), FEEDS)
+    assert "Softmax" not in op_types(fused)
+
+
+def test_two_rows_in_one_slot_are_an_error():
+    model, (feed, *_) = exported("attention/fixed_slots/dynamo")
+    cf.optimize(model)
+    feed["coords"][9] = feed["coords"][2]
+    with pytest.raises(cf.InputError, match="row 9 repeats"):
+        cf.create_session(model).run(None, feed)

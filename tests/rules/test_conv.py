@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import spellings as s
-from building import FLOAT, INT32, INT64, Graph, forms, fuse, op_types, reasons, voxels
+from building import FLOAT, INT32, INT64, Graph, exported, forms, fuse, op_types, reasons, voxels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -223,3 +223,65 @@ def test_a_table_per_channel_is_refused():
     rows = g.GatherElements(g.Pad(feats, [0, 0, 1, 0]), g.Reshape(table, [-1, 4]))
     report = cf.optimize(g.model(s.one_product(g, g.Reshape(rows, [-1, 27, 4]))))
     assert "differs between channels" in reasons(report)
+
+
+def test_a_search_records_how_many_rows_it_covers():
+    model, _ = exported("conv/sorted_bisect_bmm/dynamo")
+    cf.optimize(model)
+    with pytest.raises(cf.InputError, match="max_rows=4096"):
+        cf.create_session(model).run(None, voxels(count=4097, grid=(2, 16, 16, 16), channels=8))
+
+
+def test_pair_lists_that_are_inputs_add_repeated_pairs():
+    g = Graph()
+    feats, random = g.input("feats", FLOAT, ["n", 4]), np.random.default_rng(0)
+    out, feed = g.Expand(0.0, [60, 5]), dict(FEEDS[0])
+    for tap in range(3):
+        pairs = g.input(f"pairs{tap}", INT64, [2, f"count{tap}"])
+        feed[pairs.name] = random.integers(-60, 60, (2, 90 * tap))
+        product = g.MatMul(g.Gather(feats, g.Gather(pairs, 0)), g.weight(4, 5))
+        out = g.ScatterND(out, g.Unsqueeze(g.Gather(pairs, 1), [1]), product, reduction="add")
+    assert forms(fuse(g.model(out), [feed])[1]) == ["pairs"]
+
+
+def test_a_match_of_all_pairs_that_sums_shared_keys_is_left():
+    g, feats, coords = s.start(INT64)
+    slab = g.Gather(coords, 1, axis=1)
+    wanted = g.Unsqueeze(g.Add(g.Unsqueeze(slab, [1]), [-1, 0, 1]), [2])
+    rows = g.MatMul(g.Cast(g.Equal(wanted, slab), to=FLOAT), feats)
+    _, report = fuse(g.model(s.one_product(g, rows, taps=3)), [voxels(dtype=np.int64)])
+    assert "lets rows share a key" in reasons(report)
+
+
+def test_a_batch_of_one_that_is_broadcast_is_not_taken_for_the_rows():
+    g = Graph()
+    origin = g.input("origin", INT32, ["batch", 4])
+    feats, coords = g.input("feats", FLOAT, ["n", 4]), g.input("coords", INT32, ["n", 4])
+    rows = s.masked_rows(g, feats, s.checked_table(g, g.Sub(coords, origin)))
+    feed = FEEDS[0] | {"origin": np.zeros((1, 4), np.int32)}
+    assert fuse(g.model(s.one_product(g, rows), g.Shape(rows)), [feed])[1].layers
+
+
+def test_weights_stored_in_half_precision_are_folded_in_single():
+    g, feats, coords = s.start()
+    halves = [g.Cast(np.full((108, 5), 300, np.float16), to=FLOAT) for _ in range(2)]
+    rows = s.masked_rows(g, feats, s.checked_table(g, coords))
+    out = g.MatMul(g.Flatten(rows), g.Div(g.Mul(*halves), 9e4))
+    assert fuse(g.model(out), FEEDS)[1].layers
+
+
+@pytest.mark.parametrize("step", ["narrow", "tile"])
+def test_a_step_between_the_product_and_the_bias_stays_there(step):
+    g, feats, coords = s.start()
+    out = g.MatMul(g.Flatten(s.masked_rows(g, feats, s.checked_table(g, coords))), g.weight(108, 5))
+    out = g.Cast(out, to=10) if step == "narrow" else g.Tile(out, [2, 1])
+    bias = np.ones(5, np.float16 if step == "narrow" else np.float32)
+    fused, _ = fuse(g.model(g.Add(out, bias)), FEEDS, tolerance=1e-2)
+    assert op_types(fused) == ["SparseConv3D", "Cast" if step == "narrow" else "Tile", "Add"]
+
+
+def test_two_kernels_on_the_same_features_stay_two_layers():
+    g, feats, coords = s.start()
+    tables = (s.checked_table(g, coords, s.offsets(kernel)) for kernel in ((1, 3, 3), (3, 1, 3)))
+    out = g.Add(*(s.one_product(g, s.masked_rows(g, feats, table), 9) for table in tables))
+    assert forms(fuse(g.model(out), FEEDS)[1]) == ["coordinate"] * 2

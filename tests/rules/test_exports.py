@@ -4,10 +4,22 @@ import json
 
 import pytest
 from building import TESTDATA, exported, forms, fuse, op_types, reasons
+from mutations import check_mutant
 
 import companionforge_rewrite as cf
 
-INDEX_OPS = {"Attention", "NonZero", "ScatterElements", "ScatterND", "Softmax", "TopK", "Unique"}
+INDEX_OPS = {
+    "Attention",
+    "CumSum",
+    "If",
+    "Loop",
+    "NonZero",
+    "ScatterElements",
+    "ScatterND",
+    "Softmax",
+    "TopK",
+    "Unique",
+}
 
 
 @pytest.mark.parametrize(
@@ -25,6 +37,34 @@ INDEX_OPS = {"Attention", "NonZero", "ScatterElements", "ScatterND", "Softmax", 
         ("conv/fp16_index_select/script", "coordinate"),
         ("conv/pairwise_anisotropic/dynamo", "coordinate"),
         ("conv/rulebook_index_add/script", "coordinate"),
+        ("conv/sorted_bisect_bmm/dynamo", "keyed"),
+        ("conv/sorted_bucketize/slim", "keyed"),
+        ("conv/unique_einsum/dynamo", "keyed"),
+        ("conv/strided_new_coords/dynamo", "strided"),
+        ("conv/strided_then_inverse/script", "strided inverse"),
+        ("attention/sort_pad_unsort/dynamo", "keyed"),
+        ("attention/sort_pad_unsort/slim", "keyed"),
+        ("attention/fixed_slots/dynamo", "keyed"),
+        ("attention/sorted_block_diagonal/dynamo", "keyed"),
+        ("resample/down_unique_rows/dynamo", "coordinate"),
+        ("resample/down_mean_include_self/slim", "keyed"),
+        ("resample/down_max_bit_key/dynamo", "keyed"),
+        ("resample/down_max_anisotropic/script", "keyed"),
+        ("resample/down_then_up/dynamo", "keyed indexed"),
+        ("resample/up_by_lookup/dynamo", "coordinate"),
+        ("resample/subdivide_expand/dynamo", "coordinate"),
+        ("resample/subdivide_by_counts/dynamo", "masked"),
+        ("resample/subdivide_by_counts/script", "masked"),
+        ("resample/subdivide_then_mask/slim", "masked"),
+        ("mesh/dual_grid_fixed/dynamo", "dual_coordinate"),
+        ("mesh/dual_grid_per_axis/slim", "dual_keyed"),
+        ("mesh/dual_grid_weighted/dynamo", "dual_coordinate"),
+        ("mesh/surface_nets/slim", "dual_coordinate"),
+        ("mesh/marching_cubes/dynamo", "case_table"),
+        (
+            "models/trellis2_pruning_decoder/slim",
+            "coordinate masked coordinate " * 2 + "dual_coordinate",
+        ),
         ("attention/additive_einsum/raw", "keyed"),
         ("attention/bool_mask_sdpa/dynamo", "keyed"),
         ("attention/bool_mask_sdpa/script", "keyed"),
@@ -36,7 +76,7 @@ def test_a_layer_fuses_and_leaves_no_index_machinery(name, form):
     case = json.loads((TESTDATA / name).with_name("case.json").read_text())
     fused, report = fuse(*exported(name), case["tolerance"])
     assert report.counts == case["expect"]
-    assert forms(report) == [form]
+    assert forms(report) == form.split()
     assert INDEX_OPS.isdisjoint(op_types(fused))
     assert not cf.optimize(fused).layers
 
@@ -72,3 +112,29 @@ def test_a_trap_is_left_as_it_was_with_one_reason(name, reason):
     fused, report = fuse(model, feeds)
     assert fused == model
     assert [reason in miss.reason for miss in report.misses] == [True]
+
+
+LAYERS = [
+    path.relative_to(TESTDATA).with_suffix("").as_posix()
+    for family in ("conv", "attention", "resample", "mesh")
+    for path in sorted(TESTDATA.glob(f"{family}/*/*.onnx"))
+]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_one_voxel_gives_the_originals_result_and_none_gives_nothing(name):
+    model, (feed, *_) = exported(name)
+    single = {key: rows[:1] * (key != "neighbours") for key, rows in feed.items()}
+    fused, _ = fuse(model, [single], tolerance=1e-2)
+    if "unique_einsum" not in name and "include_self" not in name:  # these take a maximum of none
+        outputs = cf.create_session(fused).run(None, {key: rows[:0] for key, rows in feed.items()})
+        assert [len(output) for output in outputs] == [0] * len(outputs)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_mutants_keep_their_numbers_whether_or_not_they_fuse(name):
+    model, feeds = exported(name)
+    outcomes = [check_mutant(model, feeds[1:], seed, tolerance=1e-2) for seed in range(4)]
+    assert all(
+        "repeats" in outcome or "outside" in outcome for outcome in outcomes if "refused" in outcome
+    )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from companionforge_rewrite.analysis.facts import Facts
 
 INT64 = ir.DataType.INT64
+MAX_DIGITS = 16
 KEYS, INVERSE, COUNTS = 0, 2, 3  # outputs of Unique
 
 
@@ -40,7 +41,12 @@ def ranked_by(facts: Facts, rank: Expr) -> Index | None:
     shape, axis = facts.shape(keys) or (), node.attributes.get_int("axis")
     if axis is None or len(shape) == 1:
         return (Load(keys, unflatten(rank.index[0], shape)),)
-    if axis % len(shape) or len(shape) != 2 or not isinstance(shape[1], int):
+    if (
+        axis % len(shape)
+        or len(shape) != 2
+        or not isinstance(shape[1], int)
+        or not 0 < shape[1] <= MAX_DIGITS
+    ):
         return None
     return tuple(Load(keys, (rank.index[0], column)) for column in range(shape[1]))
 
