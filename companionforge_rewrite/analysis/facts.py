@@ -343,6 +343,15 @@ class Facts:
         """Work out the parts that constants and sizes determine."""
         return self.expand(expr, lambda _: False, "settle")
 
+    def floats_from_indices(self, expr: Expr) -> Expr:
+        """Read through the floats that were made from integers or masks alone."""
+
+        def through(element: Load) -> bool:
+            is_float = element.value.dtype is not None and element.value.dtype.is_floating_point()
+            return is_float and self._sources[element.value] == Source.INDICES
+
+        return self.expand(expr, through, "floats")
+
     def trace(self, expr: Expr, stop: ir.Value | None = None) -> Expr:
         """Follow index math back as far as it is understood, or to `stop`."""
 

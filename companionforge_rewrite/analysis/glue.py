@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxscript.rewriter._basics import MatchFailureError
 
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import flatten, variable
+from companionforge_rewrite.analysis.algebra import as_given, flatten, remainder, variable
 from companionforge_rewrite.analysis.builder import Builder
 from companionforge_rewrite.analysis.evaluate import as_int64, can_evaluate, evaluate, static_shape
 from companionforge_rewrite.analysis.facts import Facts
@@ -30,6 +30,7 @@ class Glue(Builder):
     def __init__(self, facts: Facts, *near: ir.Value) -> None:
         super().__init__(facts)
         self._near = list(near)
+        self._grids: dict[t.Table, ir.Value] = {}
         self._built: dict[tuple[Expr, Index, ir.DataType], ir.Value] = {}
 
     def tensor(self, expr: Expr, axes: Sequence[Expr], dtype: ir.DataType) -> ir.Value:
@@ -125,6 +126,10 @@ class Glue(Builder):
                 return self.node(test, *map(of, sides))
             case t.Sum(over, t.Apply("Mul", real, (first, second))):
                 return self._read(self._product(over, first, second, axes, real), axes)
+            case t.Found(table, query) if table.grid is not None:
+                return of(at_least_zero(self._looked_up(table, query)), BOOL)
+            case t.Row(table, query) if table.grid is not None:
+                return of(self._looked_up(table, query))
             case t.Apply("Cast", target, (operand,)):
                 return self.cast(of(operand, natural_dtype(operand)), target)
             case t.Apply(op, result, operands):
@@ -144,6 +149,19 @@ class Glue(Builder):
         right = self.reshape(self.tensor(second, (over, *columns), dtype), (over.extent, width))
         index = tuple(flatten(group, extents(group)) for group in (rows, columns))
         return t.Load(self.node("MatMul", left, right), index)
+
+    def _looked_up(self, table: t.Table, query: Index) -> t.Load:
+        """The row of a key or -1, from a grid of rows. A key outside the grid finds any row."""
+        grid, row = tuple(map(self.facts.sizes.resolve, table.grid or ())), table.row
+        if table not in self._grids:
+            empty = self.node("Expand", self.integers([-1]), self.vector([t.product(grid)]))
+            keys, rows = (self.tensor(e, (row,), INT64) for e in (flatten(table.keys, grid), row))
+            self._grids[table] = self.node("ScatterElements", empty, keys, rows)
+        digits = (as_given(digit, size) for digit, size in zip(query, grid, strict=True))
+        place = flatten(
+            [remainder(digit, size) for digit, size in zip(digits, grid, strict=True)], grid
+        )
+        return t.Load(self._grids[table], (place,))
 
     def _read(self, element: t.Load, axes: Index) -> ir.Value:
         value, index = self.facts.current(element.value), element.index

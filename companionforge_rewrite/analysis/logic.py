@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite.analysis.terms import (
     All,
+    Apply,
     AtLeastZero,
     Condition,
     Expr,
@@ -75,6 +76,9 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         return then
     if isinstance(condition, Not):
         return select(condition.operand, otherwise, then)
+    match then:
+        case Apply("Cast", _, (Term() as integer,)) if isinstance(condition, IsZero):
+            then = 0.0 if math.isfinite(integer.low) and is_zero(integer) is condition else then
     if isinstance(then, Select) and then.condition is condition:
         return select(condition, then.then, otherwise)
     if isinstance(otherwise, Select) and otherwise.condition is condition:

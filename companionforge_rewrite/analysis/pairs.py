@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from companionforge_rewrite.analysis.facts import Facts
 from companionforge_rewrite.analysis.logic import conjuncts
 from companionforge_rewrite.analysis.terms import (
     Expr,
+    Index,
     IsZero,
     Load,
+    Table,
     Var,
     find,
     monomials,
@@ -42,3 +46,10 @@ def equalities(condition: Expr, row: Var) -> list[tuple[Expr, Expr]] | None:
         query = key - part.operand
         found.append((key, query) if next(iter(own.values())) > 0 else (-key, -query))
     return found
+
+
+def pairwise_table(pairs: Sequence[tuple[Expr, Expr]], row: Var) -> tuple[Table, Index]:
+    """The table and the query of a comparison with every `row`, given as `equalities`."""
+    voxel = Var("voxel", row.extent)  # one name, so that equal tables are one
+    keys = tuple(substitute(key, {row: voxel}) for key, _ in pairs)
+    return Table(voxel, keys, None, allows_repeats=True), tuple(query for _, query in pairs)

@@ -321,7 +321,7 @@ class Table:
     keys: Index
     grid: Index | None
     reach: int | None = None  # the most rows that an unrolled search covers
-    sums_repeats: bool = False  # whether the graph adds up the rows that share a key
+    allows_repeats: bool = False  # whether the result is defined when rows share a key
 
 
 class Found(Condition):

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
-from companionforge_rewrite.analysis.facts import Facts, Source
+from companionforge_rewrite.analysis.facts import Facts
 from companionforge_rewrite.analysis.slicing import runs_of
 from companionforge_rewrite.analysis.terms import (
     Expr,
-    Index,
     Load,
     Quotient,
     Select,
@@ -62,32 +59,31 @@ def sliced_from(facts: Facts, element: Expr) -> Expr:
 
 def as_choice(facts: Facts, element: Expr) -> Select | None:
     """A float that is one of two numbers, as a mask is, in that form."""
-
-    def is_float(part: Load) -> bool:
-        return part.value.dtype is not None and part.value.dtype.is_floating_point()
-
-    if isinstance(element, Load) and is_float(element):
-        is_from_indices = facts.source(element.value) == Source.INDICES
-        match facts.expand(element, is_float, "floats") if is_from_indices else None:
+    if (
+        isinstance(element, Load)
+        and element.value.dtype
+        and element.value.dtype.is_floating_point()
+    ):
+        match facts.floats_from_indices(element):
             case Select(_, int() | float(), int() | float()) as choice:
                 return choice
     return None
 
 
-def counted_along(facts: Facts, total: ir.Value) -> tuple[Index, Var, Load] | None:
-    """For a ReduceSum over one axis: its own axes, a variable for that one, and the summand."""
-    node, axes = total.producer(), facts.axes(total)
-    if node is None or node.op_type != "ReduceSum" or axes is None or len(node.inputs) < 2:
+def reduced_along(facts: Facts, element: Load) -> tuple[Var, Load] | None:
+    """For a sum, maximum or argmax over one axis: a variable for that axis, and what is reduced."""
+    node = element.value.producer()
+    if node is None or node.domain or node.op_type not in ("ReduceSum", "ReduceMax", "ArgMax"):
         return None
-    x, along = node.inputs
+    x, along = (*node.inputs, None)[:2]
+    given = facts.items(along) if along else node.attributes.get_ints("axes")
+    axes = [node.attributes.get_int("axis") or 0] if node.op_type == "ArgMax" else given or []
     shape = facts.shape(x) if x else None
-    match facts.items(along) if along else None:
-        case (int(axis),) if x and shape:
-            axis %= len(shape)
-            place = Var("place", shape[axis])
-            after = axes[axis + len(axes) - len(shape) + 1 :]
-            return axes, place, Load(x, (*axes[:axis], place, *after))
-    return None
+    if x is None or not shape or len(axes) != 1 or not isinstance(axes[0], int):
+        return None
+    axis, index = axes[0] % len(shape), element.index
+    place = Var("along", shape[axis])
+    return place, Load(x, (*index[:axis], place, *index[axis + len(index) - len(shape) + 1 :]))
 
 
 def without_views(facts: Facts, expr: Expr) -> Expr:

@@ -49,11 +49,11 @@ _SCORES = (
 
 
 def _check_scores(attributes: Attributes, _: Sizes) -> None:
-    if attributes["mask_value"] >= 0:
+    if not attributes["mask_value"] < 0:
         raise ContractError(
             f"attribute mask_value must be negative, not {attributes['mask_value']}"
         )
-    if attributes["scale"] is not None and math.isinf(attributes["scale"]):
+    if attributes["scale"] is not None and not math.isfinite(attributes["scale"]):
         raise ContractError("attribute scale must be finite")
 
 

@@ -72,7 +72,7 @@ class Attribute:
                 raise self._error(f"one of {', '.join(self.choices)}", value)
             return value
         if self.type == ir.AttributeType.FLOAT:
-            if not isinstance(value, Real) or value != value:
+            if not isinstance(value, Real):
                 raise self._error("a number", value)
             return float(value)
         if self.type == ir.AttributeType.INT:

@@ -13,6 +13,7 @@ from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import flatten
 from companionforge_rewrite.analysis.glue import extents, natural_dtype
+from companionforge_rewrite.analysis.operators.sorts import ranked_by
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.registry import FLOATS
 
@@ -39,6 +40,9 @@ def grouped_attention(
 ) -> t.Load:
     """An element of the new node that equals `attention.out`."""
     row, heads, scores = attention.row, attention.heads, attention.scores
+    keys = tuple(digit for key in keys for digit in _unranked(facts, key))
+    if t.find(t.Unsorted, *keys):
+        raise MatchFailureError("the windows are numbered only in sorted order", attention.softmax)
     mask = _weakest(scores.masks, attention.softmax)
     if not isinstance(_count([*heads, *attention.channels, scores.channel]), int):
         raise MatchFailureError("the heads or channels are counted at run time", attention.softmax)
@@ -66,6 +70,12 @@ def grouped_attention(
     return t.Load(
         result, (row, *(flatten(axes, extents(axes)) for axes in (heads, attention.channels)))
     )
+
+
+def _unranked(facts: Facts, key: Expr) -> Index:
+    """A window's rank among the windows tells them apart no better than its key, which is free."""
+    rank = facts.trace(key)
+    return ranked_by(facts, rank - dict(t.monomials(rank)).get((), 0)) or (key,)
 
 
 def _count(axes: Sequence[Expr]) -> Expr:

@@ -16,10 +16,7 @@ from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_nod
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.operators.sorts import (
-    INVERSE,
     is_permutation,
-    ranked_by,
-    unique_behind,
 )
 from companionforge_rewrite.analysis.terms import Expr, reads_data, variables
 from companionforge_rewrite.analysis.transform import substitute, transform
@@ -95,7 +92,7 @@ def _on_first_rows(facts: Facts, attention: Attention, element: t.Load, row: t.V
         window, place = unflattened(facts, places[windows[0]], place, row)
         places = {windows[0]: window, attention.row: place}
         attention, slot = check_padding_mask(facts, attention, windows[0], window, place, row)
-        keys = (unique_behind(window, INVERSE) and ranked_by(facts, window)) or (window,)
+        keys = (window,)
     else:
         raise MatchFailureError("the windows lie along several axes", element.value)
 

@@ -1,5 +1,5 @@
 """One spelling per primitive, so that the analyses need to understand only that one."""
 
-from . import attention, division, primitives, repeats
+from . import attention, division, primitives, repeats, runs
 
-RULES = [*primitives.RULES, *division.RULES, *attention.RULES, *repeats.RULES]
+RULES = [*primitives.RULES, *division.RULES, *attention.RULES, *repeats.RULES, *runs.RULES]

@@ -28,7 +28,8 @@ def gemm(op: Any, out: ir.Value) -> Any:
     """Gemm(a, b, c) = a @ b + c"""
     node = node_of(out)
     a, b, c = optional_inputs(node, 3)
-    if any(node.attributes.get_float(factor, 1.0) != 1 for factor in ("alpha", "beta")):
+    c = None if node.attributes.get_float("beta") == 0 else c
+    if any(node.attributes.get_float(f, 1.0) != 1 for f in ("alpha", "beta")[: 2 if c else 1]):
         return None
     a = op.Transpose(a, perm=[1, 0]) if node.attributes.get_int("transA") else a
     b = op.Transpose(b, perm=[1, 0]) if node.attributes.get_int("transB") else b

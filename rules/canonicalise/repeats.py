@@ -15,7 +15,7 @@ from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import variable
 from companionforge_rewrite.analysis.logic import at_least_zero
-from companionforge_rewrite.analysis.views import counted_along
+from companionforge_rewrite.analysis.views import reduced_along
 from companionforge_rewrite.registry import INTEGERS
 
 
@@ -48,11 +48,11 @@ def _rows_left(op: Any, rows: Any, ended: Any) -> Any:
 def running_total(op: Any, out: ir.Value, rows: ir.Value, ended: ir.Value, later: ir.Value) -> Any:
     """n - sum(arange(total) < cumsum(keep.sum(1))) = NonZero(keep)[0]"""
     facts = Facts.of(out)
-    counted = counted_along(facts, later) if out.dtype == ir.DataType.INT64 else None
+    axes = facts.axes(later) or ()
+    counted = reduced_along(facts, t.Load(later, axes)) if out.dtype == ir.DataType.INT64 else None
     if counted is None or facts.shape(out) != facts.shape(later):
         return None
-    axes, row, shape = *counted[:2], facts.shape(out) or ()
-    test = facts.trace(counted[2])
+    row, test, shape = counted[0], facts.trace(counted[1]), facts.shape(out) or ()
     match t.find(t.Load, test), [axis for axis in axes if isinstance(axis, t.Var)]:
         case [t.Load(ends, (index,)) as end], [place] if index == row and test == at_least_zero(
             end - place - 1

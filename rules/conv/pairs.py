@@ -22,11 +22,11 @@ from companionforge_rewrite import (
 )
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import as_given, quotient, remainder, variable
+from companionforge_rewrite.analysis.algebra import as_given, variable
 from companionforge_rewrite.analysis.operators.sorts import INVERSE, unique_behind
 from companionforge_rewrite.analysis.pairs import equalities
 from companionforge_rewrite.analysis.terms import Expr, reads_data, variables
-from companionforge_rewrite.analysis.transform import substitute
+from companionforge_rewrite.analysis.transform import assume, substitute
 from companionforge_rewrite.analysis.views import sliced_from, unfold, without_views
 from companionforge_rewrite.registry import FLOATS
 
@@ -35,7 +35,7 @@ from ..lookup.strides import SPAN, Striding, striding_of
 from .kernel import kernel_weight
 from .strided import fuse_inverse, fuse_strided
 from .sums import float_sum, summands
-from .taps import Features
+from .taps import MAX_TAPS, Features
 
 INT64 = ir.DataType.INT64
 
@@ -54,33 +54,36 @@ class Pairs:
 
 
 def _picked(facts: Facts, element: Expr, pair: t.Var, name: str) -> tuple[Expr, Expr, Expr] | None:
-    """An element that a pair picks along at most one axis: it, that axis and the pick."""
+    """An element in which each pair picks at most one index: it, an axis for that, and the pick."""
     while (
         isinstance(element, t.Load) and pair in element.variables and not reads_data(*element.index)
     ):
-        element = unfold(facts, element) or 0
+        element = facts.definition(element) or 0
     if not isinstance(element, t.Load):
         return None
-    match [axis for axis, digit in enumerate(element.index) if pair in variables(digit)]:
+    parts = (t.polynomial({m: 1}) for digit in element.index for m, _ in t.monomials(digit))
+    match [part for part in dict.fromkeys(parts) if pair in variables(part)]:
         case []:
             return element, 0, 0
-        case [axis] if variables(element.index[axis]) == {pair}:
-            whole = variable(name, (facts.shape(element.value) or ())[axis])
-            index = (*element.index[:axis], whole, *element.index[axis + 1 :])
-            return t.Load(element.value, index), whole, element.index[axis]
+        case [t.Term() as pick] if pick.variables == {pair} and pick.low >= 0:
+            sizes = dict(zip(element.index, facts.shape(element.value) or (), strict=True))
+            whole = variable(
+                name, sizes.get(pick) or pick.limit() or int(min(pick.high, MAX_TAPS)) + 1
+            )
+            return substitute(element, {pick: whole}), whole, pick
     return None
 
 
 def _read(facts: Facts, term: Expr, row: t.Var, out: Expr) -> Pairs | None:
     match term:
-        case t.Sum(pair, t.Select(hit, update, 0)) if targets := equalities(hit, pair):
-            (target, at), *others = targets
-        case _:
-            return None
-    while isinstance(update, t.Load):
+        case t.Sum(pair, t.Select(hit, update, 0)):
+            targets = equalities(hit, pair) or []
+        case _:  # one pair for each output row, as where an inverse convolution has one parent
+            pair, update, targets = row, term, [(row, row)]
+    while isinstance(update, t.Load) and (update is term or facts.is_private(update.value)):
         update = facts.definition(update) or 0  # unsettled, so that a weight keeps its tap axis
-    match update:
-        case t.Sum(inner, t.Apply("Mul", _, factors)) if at == row and not others:
+    match update, targets:
+        case t.Sum(inner, t.Apply("Mul", _, factors)), [(target, at)] if at == row:
             rows, weights = sorted(factors, key=lambda factor: out in variables(factor))
         case _:
             return None
@@ -94,7 +97,9 @@ def _read(facts: Facts, term: Expr, row: t.Var, out: Expr) -> Pairs | None:
         or variables(source[0]) != variables(source[1], channel)
     ):
         return None
-    features = Features(sliced_from(facts, source[0]), source[1], channel)
+    if t.bounds(weight[1])[1] >= MAX_TAPS or (pair is row and weight[1] == 0):
+        return None
+    features = Features(sliced_from(facts, facts.settle(source[0])), source[1], channel)
     read, tap, target = (without_views(facts, pick) for pick in (source[2], weight[2], target))
     return Pairs(pair, read, tap, target, features, weight[1], facts.settle(weight[0]))
 
@@ -114,6 +119,8 @@ def pair_sum(op: Any, out: ir.Value) -> ir.Value | None:
     if len(lists) < len(read) or len({pairs.features for pairs in lists}) != 1 or taps == 1:
         return None
     glue, features = Glue(facts), lists[0].features
+    if not reads_data(features.element):
+        return None
     weights = [glue.like(out, p.weight, (channel, p.tap_axis, features.channel)) for p in lists]
     operands = [
         glue.like(out, features.element, (features.row, features.channel)),
@@ -141,10 +148,9 @@ def _striding(facts: Facts, pairs: Pairs, coarse: Expr, fine: Expr) -> Striding 
     is_whole = (
         pairs.pair.extent == striding.selection.count and t.bounds(pairs.tap_axis)[1] + 1 == taps
     )
-    if not is_whole or (facts.trace(fine), facts.trace(pairs.tap)) != (
-        quotient(place, taps),
-        remainder(place, taps),
-    ):
+    if not is_whole or tuple(
+        assume([], facts.trace(e)) for e in (fine, pairs.tap)
+    ) != striding.row_and_tap(place):
         raise MatchFailureError("the pairs are not the taps that made the output sites")
     return striding
 
@@ -197,7 +203,7 @@ def indexed(
     )
 
 
-_LAST_OPS = ("Add", "ScatterND", "ScatterElements")
+_LAST_OPS = ("Add", "Einsum", "Gather", "GatherND", "ScatterND", "ScatterElements", "Squeeze")
 
 RULES = [
     *(

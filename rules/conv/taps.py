@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -11,10 +10,10 @@ from companionforge_rewrite import MatchFailureError
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import unflatten, variable
-from companionforge_rewrite.analysis.pairs import equalities, expand_pairwise
+from companionforge_rewrite.analysis.pairs import equalities, expand_pairwise, pairwise_table
 from companionforge_rewrite.analysis.terms import Expr, product, variables
 from companionforge_rewrite.analysis.transform import substitute
-from companionforge_rewrite.analysis.views import sliced_from, without_views
+from companionforge_rewrite.analysis.views import is_view, sliced_from
 
 from ..lookup.probes import Probes
 from .paths import Path, UnlikeError, row_axis
@@ -69,16 +68,17 @@ def _as_lookup(facts: Facts, path: Path, row: t.Var, out_row: t.Var) -> Path:
     pairs = equalities(expand_pairwise(facts, path.guard, out_row, row), row)
     if not pairs:
         raise UnlikeError
-    keys, query = zip(*pairs, strict=True)
-    voxel = t.Var("voxel", row.extent)  # one name, so that unrolled taps share their table
-    table = t.Table(
-        voxel, tuple(substitute(key, {row: voxel}) for key in keys), None, sums_repeats=True
-    )
+    table, query = pairwise_table(pairs, row)
     return replace(path, guard=t.Found(table, query)).renumbered(row, t.Row(table, query))
 
 
 def _taps(facts: Facts, path: Path, axis: int) -> Taps:
-    plain = functools.partial(without_views, facts)
+    def plain(expr: Expr) -> Expr:
+        """Without views, and without the packed lists of which no tensor has a row per output."""
+        return facts.expand(
+            expr, lambda e: is_view(facts, e) or bool(t.find(t.Rank, *e.index)), "plain"
+        )
+
     while True:
         assert isinstance(path.term, t.Load)
         value, index = path.term.value, path.term.index

@@ -75,7 +75,7 @@ def key_arguments(glue: Glue, row: t.Var, runs: Sequence[Probes]) -> tuple[t.Tab
     facts = glue.facts
     table, traced = trace_probes(facts, runs)
     # A fused op refuses a repeated key, which is fair only if the original made no use of them.
-    if table.sums_repeats or any(cases(facts.trace(key)) for key in table.keys):
+    if table.allows_repeats or any(cases(facts.trace(key)) for key in table.keys):
         raise MatchFailureError("the graph lets rows share a key")
     # None is a probe of the row itself.
     queries = [None if probe == (1, row) else _query(table, *probe) for probe in traced]

@@ -13,7 +13,7 @@ from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.analysis.transform import substitution
 
-from .searches import trace_lookups
+from .tracing import trace_lookups
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ its place. Whatever else it gives, the graph's test of the key found there then 
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,130 +15,173 @@ import onnx_ir as ir
 from companionforge_rewrite import Stage, any_node, rule
 from companionforge_rewrite.analysis import Facts, Glue, Source
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import minimum, position, wrap
+from companionforge_rewrite.analysis.algebra import minimum, position, quotient, wrap
 from companionforge_rewrite.analysis.glue import extents
-from companionforge_rewrite.analysis.logic import is_zero
+from companionforge_rewrite.analysis.logic import at_least_zero, not_
 from companionforge_rewrite.analysis.operators.sorts import is_permutation, sorted_by
 from companionforge_rewrite.analysis.terms import Expr, Index
-from companionforge_rewrite.analysis.transform import substitute
-from companionforge_rewrite.analysis.views import counted_along
-from companionforge_rewrite.registry import INTEGERS
+from companionforge_rewrite.analysis.transform import assume, substitute
+from companionforge_rewrite.analysis.views import reduced_along
+from companionforge_rewrite.registry import INT32_RANGE, INTEGERS
 
 
 @dataclass(frozen=True)
 class Search:
-    """What a Search node gives: the place of `wanted` in `order`, or a count of keys up to it."""
+    """What a Search node gives: the place of `bound` in `order`, or a count of keys up to it."""
 
     order: ir.Value
     axes: Index
-    wanted: Expr
+    bound: Expr
     is_count: bool = False
     reach: int | None = None
 
 
-def _up_to_choices(facts: Facts, element: Expr) -> Expr:
+@dataclass(frozen=True)
+class _Test:
+    """`condition` says that the key at `place` in sorted order is at most `bound`."""
+
+    condition: Expr
+    order: ir.Value
+    place: Expr
+    bound: Expr
+    rows: Expr
+
+
+def _is_choice(element: t.Load) -> bool:
+    node = element.value.producer()
+    return node is not None and node.op_type == "Where" and element.value.dtype in INTEGERS
+
+
+def _up_to_choices(facts: Facts, expr: Expr) -> Expr:
+    """Index math as far back as the Wheres of the step before."""
+
     def through(element: t.Load) -> bool:
-        node = element.value.producer()
-        is_index = facts.source(element.value) <= Source.INDICES
-        return is_index and node is not None and node.op_type != "Where"
+        return facts.source(element.value) <= Source.INDICES and not _is_choice(element)
 
-    return facts.expand(element, through, "up to choices")
+    return facts.expand(expr, through, "up to choices")
 
 
-def _compared(facts: Facts, test: Expr, place: Expr) -> tuple[ir.Value, Expr] | None:
-    """The order and the bound in a test `sorted[place] <= bound`."""
-    for element in t.find(t.Load, test):
-        if (
-            isinstance(test, t.AtLeastZero)
-            and is_permutation(element)
-            and element.index == (place,)
-        ):
-            key = sorted_by(element, element)
-            bound = None if key is None else test.operand + _up_to_choices(facts, key)
-            if bound is not None and element not in t.find(t.Load, bound):
-                return element.value, bound
-    return None
+def _test_in(facts: Facts, *exprs: Expr) -> _Test | None:
+    """The one comparison of a sorted key in some formulas."""
+    tests = set()
+    for found in t.find(t.AtLeastZero, *exprs):
+        entries = list(filter(is_permutation, t.find(t.Load, found)))
+        key = sorted_by(entries[0], entries[0]) if len(entries) == 1 else None
+        for test in (found, not_(found)) if key is not None else ():
+            assert isinstance(test, t.AtLeastZero)
+            bound, (entry,) = test.operand + _up_to_choices(facts, key or 0), entries
+            if entry not in t.find(t.Load, bound):
+                (rows,) = facts.shape(entry.value) or ()
+                tests.add(_Test(test, entry.value, entry.index[0], bound, rows))
+    return tests.pop() if len(tests) == 1 else None
 
 
-def _lift(facts: Facts, out: ir.Value, search: Search) -> ir.Value:
-    reads = (search.wanted,)
+def _given(expr: Expr, test: _Test, outcome: int) -> Expr:
+    return substitute(expr, {test.condition: outcome, not_(test.condition): 1 - outcome})
+
+
+def _lift(
+    facts: Facts, out: ir.Value, tests: list[_Test], axes: Index, **kind: Any
+) -> ir.Value | None:
+    if len({(test.order, test.bound) for test in tests}) != 1:
+        return None
+    if kind.get("reach") not in INT32_RANGE:
+        kind["reach"] = None
+    search = Search(tests[0].order, axes, tests[0].bound, **kind)
     return Glue(facts).idiom(
-        "Search", [search.order], extents(search.axes), search, reads, out.dtype
+        "Search", [search.order], extents(axes), search, (search.bound,), out.dtype
     )
 
 
-@rule("lookup.bisect", Stage.LIFT, any_node("Where"))
-def bisect(op: Any, out: ir.Value) -> ir.Value | None:
+def _steps_of(facts: Facts, *elements: Expr) -> list[Expr]:
+    definitions = (facts.definition(e) if isinstance(e, t.Load) else None for e in elements)
+    return [_up_to_choices(facts, definition or 0) for definition in definitions]
+
+
+@rule("lookup.search.by_bits", Stage.LIFT, any_node("Where"))
+def by_bits(op: Any, out: ir.Value) -> ir.Value | None:
     """Steps of halving powers of two, each taken if its key is not past the one wanted, search."""
     facts = Facts.of(out)
     axes = facts.axes(out)
-    if axes is None or out.dtype is None or not out.dtype.is_integer() or facts.is_static(out):
+    if axes is None or out.dtype not in INTEGERS or facts.is_static(out):
         return None
     place: Expr = t.Load(out, axes)
-    step = 1
-    found: set[tuple[ir.Value, Expr] | None] = set()
-    while isinstance(place, t.Load) and len(found) < 2:
-        match _up_to_choices(facts, facts.definition(place) or 0):
-            case t.Select(test, probe, place) if orders := list(
-                filter(is_permutation, t.find(t.Load, test))
-            ):
-                (rows,) = facts.shape(orders[-1].value) or ()
-                if probe != minimum(wrap(place + step, out.dtype), rows - 1):
-                    return None
-                found.add(_compared(facts, test, position(probe, rows)))
-                step *= 2
-            case _:
-                return None
-    if place != 0 or len(found) != 1 or (compared := found.pop()) is None:
-        return None
-    return _lift(
-        facts, out, Search(compared[0], axes, compared[1], reach=step if step < 2**31 else None)
+    tests: list[_Test] = []
+    while isinstance(place, t.Load):
+        (step,) = _steps_of(facts, place)
+        if (test := _test_in(facts, step)) is None:
+            return None
+        place = _given(step, test, 0)
+        probe = minimum(wrap(place + 2 ** len(tests), out.dtype), test.rows - 1)
+        if (_given(step, test, 1), test.place) != (probe, position(probe, test.rows)):
+            return None
+        tests.append(test)
+    return _lift(facts, out, tests, axes, reach=2 ** len(tests)) if place == 0 else None
+
+
+def _halves(steps: list[Expr], test: _Test, ends: dict[Expr, Expr], low: Expr, high: Expr) -> bool:
+    """Whether a step from `low` and `high` keeps the half with the first key past the bound."""
+    middle, is_open = quotient(low + high, 2), at_least_zero(high - low - 1)
+    places = (position(place, test.rows) for place in (middle, minimum(middle, test.rows - 1)))
+    # Once the ends meet, the key there is past the bound.
+    wanted = {0: (low, middle)} | ({1: (middle + 1, high)} if is_open != 0 else {})
+    return substitute(test.place, ends) in places and all(
+        assume([is_open or 1], substitute(_given(step, test, outcome), ends)) == end
+        for outcome, new_ends in wanted.items()
+        for step, end in zip(steps, new_ends, strict=False)
     )
 
 
-@rule("lookup.count", Stage.LIFT, any_node("ReduceSum"))
-def count(op: Any, out: ir.Value) -> ir.Value | None:
+@rule("lookup.search.by_halves", Stage.LIFT, any_node("Where"))
+def by_halves(op: Any, out: ir.Value) -> ir.Value | None:
+    """Halving the range from a low to a high end, by the key in the middle, is a search."""
+    facts = Facts.of(out)
+    axes = facts.axes(out)
+    if axes is None or out.dtype not in INTEGERS or facts.is_static(out):
+        return None
+    low, gap = t.Var("low", t.MAX_SIZE // 2), t.Var("gap", t.MAX_SIZE // 2)
+    ends: tuple[t.Load, ...] = (t.Load(out, axes),)
+    tests: list[_Test] = []
+    while (test := _test_in(facts, *(steps := _steps_of(facts, *ends)))) is not None:
+        tests.append(test)
+        earlier = [e for e in t.find(t.Load, test.place) if _is_choice(e)]
+        for last in () if earlier else (test.rows - 1, test.rows):
+            if _halves(steps, test, {}, 0, last) and (last == test.rows or _stays(steps, test)):
+                reach = 2 ** len(tests) - (last == test.rows)
+                return _lift(facts, out, tests, axes, is_count=True, reach=reach)
+        fitting = (
+            pair
+            for pair in itertools.permutations(earlier)
+            if len(pair) == 2
+            and all(
+                _halves(steps, test, {pair[0]: low, pair[1]: h}, low, h)
+                for h in (low, low + 1 + gap)
+            )
+        )
+        ends = next(fitting, ())
+    return None
+
+
+def _stays(steps: list[Expr], test: _Test) -> bool:
+    """Whether the first step leaves both ends at 0 if there is one row."""
+    return all(substitute(_given(step, test, 0), {test.rows: 1}) == 0 for step in steps)
+
+
+@rule("lookup.search.by_count", Stage.LIFT, any_node("ReduceSum"))
+def by_count(op: Any, out: ir.Value) -> ir.Value | None:
     """Counting the sorted keys below the one wanted, as `bucketize` exports, is a search."""
     facts = Facts.of(out)
-    if out.dtype not in INTEGERS or (counted := counted_along(facts, out)) is None:
+    axes = facts.axes(out)
+    reduced = reduced_along(facts, t.Load(out, axes)) if out.dtype in INTEGERS and axes else None
+    if axes is None or reduced is None:
         return None
-    axes, place, test = counted
-    compared = _compared(facts, _up_to_choices(facts, test), place)
-    if (
-        compared is None
-        or place in t.variables(compared[1])
-        or facts.shape(compared[0]) != extents([place])
-    ):
+    place, summand = reduced[0], _up_to_choices(facts, reduced[1])
+    test = _test_in(facts, summand)
+    if test is None or (test.condition, test.place, test.rows) != (summand, place, place.extent):
         return None
-    return _lift(facts, out, Search(compared[0], axes, compared[1], is_count=True))
+    return (
+        None if place in t.variables(test.bound) else _lift(facts, out, [test], axes, is_count=True)
+    )
 
 
-def trace_lookups(facts: Facts, exprs: Index, stop: ir.Value | None = None) -> Index:
-    """`Facts.trace`, with each search whose result is tested read as `Found` and `Row`."""
-    exprs = tuple(facts.trace(expr, stop) for expr in exprs)
-    tests = set(t.find(t.IsZero, *exprs))
-    lookups: dict[Expr, Expr] = {}
-    for row in filter(is_permutation, t.find(t.Load, *tests)):
-        results = [
-            e for e in t.find(t.Load, *row.index) if isinstance(e.value.meta.get("meaning"), Search)
-        ]
-        if len(results) != 1 or (search := results[0].value.meta["meaning"]).order is not row.value:
-            continue
-        (rows,) = facts.shape(row.value) or ()
-        hit, key = t.Var("hit", rows), sorted_by(row, row)
-        assert key is not None
-        bound = facts.trace(
-            substitute(search.wanted, dict(zip(search.axes, results[0].index, strict=True))), stop
-        )
-        # A count is the place of `bound + 1`, and one more than the place of `bound`.
-        for wanted, result in (
-            ((bound + 1, hit), (bound, hit + 1)) if search.is_count else ((bound, hit),)
-        ):
-            test = is_zero(facts.trace(key, stop) - wanted)
-            if test in tests and substitute(row.index[0], {results[0]: result}) == hit:
-                table = t.Table(hit, (sorted_by(row, hit) or 0,), None, search.reach)
-                lookups |= {test: t.Found(table, (wanted,)), row: t.Row(table, (wanted,))}
-    return tuple(substitute(expr, lookups) for expr in exprs) if lookups else exprs
-
-
-RULES = [bisect, count]
+RULES = [by_bits, by_halves, by_count]

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import quotient, variable
+from companionforge_rewrite.analysis.algebra import quotient, unflatten, variable
 from companionforge_rewrite.analysis.evaluate import can_evaluate, evaluate
 from companionforge_rewrite.analysis.logic import all_, conjuncts
 from companionforge_rewrite.analysis.operators.sorts import is_sorted
@@ -46,16 +46,26 @@ class _Axis:
 
 @dataclass(frozen=True)
 class Striding:
-    """Tap `k` of row `n` is entry `n * len(offsets) + k` of `selection`."""
+    """`selection` has a place for each tap of each row, with the taps slowest or fastest."""
 
     unique: ir.Node
     selection: t.Selection
+    is_tap_major: bool
     coords: ir.Value
     offsets: list[Offset]
     stride: list[int]
     box: Box  # of the sites
     key_strides: list[int]
     key_start: int
+
+    def row_and_tap(self, place: Expr) -> tuple[Expr, ...]:
+        taps = len(self.offsets)
+        rows = quotient(self.selection.place.extent, taps)
+        return (
+            unflatten(place, (taps, rows))[::-1]
+            if self.is_tap_major
+            else unflatten(place, (rows, taps))
+        )
 
     def key(self, site: Sequence[Expr]) -> Expr:
         return t.total(s * n for s, n in zip(site, self.key_strides, strict=True)) + self.key_start
@@ -119,8 +129,10 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
     columns = columns_of(facts, coords, row)
     values = [t.Var(f"value{column}", len(SPAN)) for column in range(len(columns))]
     placed = substitution({e: v + SPAN.start for e, v in zip(columns, values, strict=True)})
-    keep = facts.trace(substitute(selection.mask, {selection.place: row * taps + tap}), coords)
-    keep, key = placed(keep), placed(substitute(key, {entry: row * taps + tap}))
+    is_tap_major = row in t.variables(placed(substitute(key, {entry: row * taps + tap})))
+    place = tap * rows + row if is_tap_major else row * taps + tap
+    keep = facts.trace(substitute(selection.mask, {selection.place: place}), coords)
+    keep, key = placed(keep), placed(substitute(key, {entry: place}))
     by_tap = [
         _axes(at(keep), at(key), values) for at in (substitution({tap: k}) for k in range(taps))
     ]
@@ -131,6 +143,7 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
     return Striding(
         unique,
         selection,
+        is_tap_major,
         coords,
         [tuple(axis.offset for axis in axes) for axes, _ in by_tap],
         [axis.stride for axis in first],

@@ -18,7 +18,7 @@ from companionforge_rewrite.analysis.transform import substitute, substitution
 from companionforge_rewrite.registry import INTEGERS
 
 from ..lookup.coords import MAX_CANDIDATES, coords_behind
-from ..lookup.searches import trace_lookups
+from ..lookup.tracing import trace_lookups
 from .selections import counts_in, is_last_use, unselect
 
 RING = 4
@@ -87,7 +87,12 @@ def _read(
     if len(ring) != RING:
         return None
 
-    tests = set(conjuncts(at(keep)))
+    outcomes = (
+        [{number.condition: taken} for taken in (1, 0)] if isinstance(number, t.Select) else [{}]
+    )
+    tests, *others = (set(conjuncts(substitute(at(keep), outcome))) for outcome in outcomes)
+    if others not in ([], [tests]):
+        return None
     exists = [set(conjuncts(at_least_zero(entry))) for entry in ring]
     if not any(needs and needs <= tests for needs in exists):
         return None

@@ -21,15 +21,17 @@ from companionforge_rewrite.analysis.algebra import as_given, variable
 from companionforge_rewrite.analysis.glue import index_dtype
 from companionforge_rewrite.analysis.logic import not_
 from companionforge_rewrite.analysis.operators.sorts import INVERSE, ranked_by, unique_behind
-from companionforge_rewrite.analysis.transform import assume, substitution
+from companionforge_rewrite.analysis.transform import assume, substitute, substitution
 from companionforge_rewrite.analysis.views import sliced_from
 
 from ..lookup.cells import batch_column_of, spatial
 from ..lookup.coords import columns_of, is_coords, on_some_coords
 from ..lookup.grid import Grid, any_voxel, limits
 from ..lookup.probes import only_table
-from ..lookup.searches import trace_lookups
+from ..lookup.tracing import trace_lookups
 from .copies import Copy, copies_behind
+
+MAX_FACTOR = 64
 
 
 def _divisions(query: t.Index) -> list[t.Term]:
@@ -55,8 +57,9 @@ def _is_upsample(facts: Facts, copy: Copy) -> bool:
 def row_copy(op: Any, out: ir.Value) -> ir.Value | None:
     """A gather by the inverse of a Unique, or by a lookup of divided coords, becomes RowCopy."""
     facts = Facts.of(out)
-    copy = next((c for c in copies_behind(facts, out) if t.reads_data(c.parent)), None)
-    if copy is None or not _is_upsample(facts, copy):
+    copies = (copy for copy in copies_behind(facts, out) if t.reads_data(copy.parent))
+    copy = next((copy for copy in copies if _is_upsample(facts, copy)), None)
+    if copy is None:
         return None
     glue = Glue(facts)
     return glue.idiom(
@@ -66,6 +69,14 @@ def row_copy(op: Any, out: ir.Value) -> ir.Value | None:
 
 def _row_copy(op: Any, features: Any) -> Any:
     return op.RowCopy(features, _domain=INTERNAL_DOMAIN, _allow_other_inputs=True, _outputs=["out"])
+
+
+def _factor(columns: t.Index, column: t.Expr, lookup: t.Expr) -> int:
+    """How far a fine voxel moves along a column before the lookup changes. A proof confirms it."""
+    origin = dict.fromkeys(columns, 0)
+    moves = (substitute(lookup, origin | {column: step}) for step in range(MAX_FACTOR + 1))
+    start = next(moves)
+    return next((step for step, moved in enumerate(moves, 1) if moved != start), 1)
 
 
 def _lookup_of_parents(
@@ -82,17 +93,10 @@ def _lookup_of_parents(
             columns = columns_of(facts, fine, copy.row)
         case _:
             raise MatchFailureError("the parents are not looked up by one tensor of fine coords")
-    # A guess, which the proof below confirms.
-    divisors = {
-        t.find(t.Load, d)[0]: d.args[-1][-1] if isinstance(d, t.Apply) else d.args[1]
-        for d in _divisions(queries)
-    }
-    factor = [
-        int(d) if isinstance(d := divisors.get(column, 1), int | float) else 1 for column in columns
-    ]
+    factor = [_factor(columns, column, t.Row(table, queries)) for column in columns]
 
     cell = any_voxel(grid.box)
-    within = (variable(f"within{column}", max(size, 1)) for column, size in enumerate(factor))
+    within = (variable(f"within{column}", size) for column, size in enumerate(factor))
     at = substitution(
         {e: c * size + r for e, c, size, r in zip(columns, cell, factor, within, strict=True)}
     )
@@ -152,7 +156,7 @@ def indexed(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
     return ops.sparse_upsample(features, parents=parents)
 
 
-_LAST_OPS = ("Gather", "GatherND", "GatherElements", "Mul", "Where")
+_LAST_OPS = ("Gather", "GatherND", "GatherElements", "Mul", "Transpose", "Where")
 
 RULES = [
     *(

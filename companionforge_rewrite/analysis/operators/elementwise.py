@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -34,7 +35,7 @@ from companionforge_rewrite.analysis.operators.site import (
     UnknownError,
     describes,
 )
-from companionforge_rewrite.analysis.terms import Expr, Index, Term
+from companionforge_rewrite.analysis.terms import Apply, Expr, Index, Select, Term
 
 BOOL = ir.DataType.BOOL
 
@@ -116,7 +117,38 @@ def _division(site: Site) -> Tensor:
 
 @describes(*_TESTS)
 def _test(site: Site) -> Tensor:
-    return _map(site, BOOL, _TESTS[site.node.op_type] if is_exact(site[0].dtype) else None)
+    test, facts = _TESTS[site.node.op_type], site.facts
+    if is_exact(site[0].dtype):
+        return _map(site, BOOL, test)
+
+    def on_floats(*operands: Expr) -> Expr | None:
+        """Floats that stand for a mask, or that are integers compared with zero."""
+        match [facts.floats_from_indices(operand) for operand in operands]:
+            case [
+                Select(condition, int() | float() as a, int() | float() as b),
+                int() | float() as x,
+            ] if not any(map(math.isnan, (a, b, x))):
+                return choose(condition, *(test((arm > x) - (arm < x), 0) for arm in (a, b)))
+            case [Apply("Cast", _, (Term() as integer,)), 0] if math.isfinite(integer.low):
+                return test(integer, 0)
+        return None
+
+    return _map(site, BOOL, on_floats)
+
+
+@describes("BitShift", "BitwiseAnd")
+def _bits(site: Site) -> Tensor:
+    dtype, direction = site[0].dtype, site.attribute("direction")
+
+    def formula(x: Expr, amount: Expr) -> Expr | None:
+        match site.facts.settle(amount), direction:
+            case int(mask), None if mask > 0 and mask & (mask + 1) == 0:
+                return remainder(x, mask + 1)
+            case int(bits), "LEFT" | "RIGHT" if 0 <= bits < dtype.bitwidth:
+                return wrap(x * 2**bits, dtype) if direction == "LEFT" else quotient(x, 2**bits)
+        return None
+
+    return _map(site, dtype, formula)
 
 
 @describes("Where")

@@ -223,6 +223,30 @@ def _pad(site: Site) -> Tensor:
     return Tensor(x.dtype, tuple(map(total, zip(x.shape, before, after, strict=True))), element)
 
 
+@describes("Resize")
+def _resize(site: Site) -> Tensor:
+    """Nearest-neighbour enlargement by whole factors."""
+    x = site[0]
+    modes = [
+        site.attribute(name) for name in ("coordinate_transformation_mode", "nearest_mode", "axes")
+    ]
+    if site.attribute("mode", "nearest") != "nearest" or modes != ["asymmetric", "floor", None]:
+        raise UnknownError
+    scales = site.items(2) if site.has(2) else ()
+    shape = site.sizes(3) if site.has(3) else ()
+    factors = scales or tuple(quotient(new, old) for new, old in zip(shape, x.shape, strict=True))
+    whole = [
+        power for factor in factors for power in (1, 2, 4, 8, 16) if factor == power
+    ]  # exact as floats
+    enlarged = tuple(size * factor for size, factor in zip(x.shape, whole, strict=True))
+    if (
+        shape not in ((), enlarged)
+        or site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
+    ):
+        raise UnknownError
+    return Tensor(x.dtype, enlarged, lambda index: x[list(map(quotient, index, whole))])
+
+
 @describes("Shape")
 def _shape(site: Site) -> Tensor:
     sizes = site[0].shape[site.attribute("start", 0) : site.attribute("end")]

@@ -49,7 +49,7 @@ from companionforge_rewrite.analysis.terms import (
     total,
     variables,
 )
-from companionforge_rewrite.analysis.transform import substitute
+from companionforge_rewrite.analysis.transform import assume, substitute
 
 MAX_LISTED = 32  # constant indices in no arithmetic order are tried one by one
 
@@ -105,7 +105,7 @@ def _solve_by_data(site: Site, keys: Index, grid: Index, axes: list[Var], reduce
         return dict(zip(axes, unflatten(at, extents), strict=True))
 
     keys = tuple(substitute(key, source(row)) for key in keys)
-    flat = flatten([facts.trace(key) for key in keys], grid)
+    flat = flatten([assume([], facts.trace(key)) for key in keys], grid)
     listed, own = _selection_listed(flat, row), len(keys) == 1 and ranked_by(facts, flat)
     order = None
     if isinstance(flat, Load) and is_permutation(flat) and flat.index == (row,):
@@ -125,7 +125,7 @@ def _solve_by_data(site: Site, keys: Index, grid: Index, axes: list[Var], reduce
             return _Landing(hit, source(row), row)
         table = Table(row, keys, grid)
         # Entries of one Unique's inverse are equal just where the elements behind them are.
-        if own and unique_behind(rank := facts.trace(at[0]), INVERSE) is unique_behind(
+        if own and unique_behind(rank := assume([], facts.trace(at[0])), INVERSE) is unique_behind(
             flat, INVERSE
         ):
             table, at = Table(row, own, None), ranked_by(facts, rank) or ()
