@@ -4,8 +4,9 @@ from onnxscript.rewriter._basics import MatchFailureError
 
 from companionforge_rewrite import helpers, ops
 from companionforge_rewrite.api import FusionPass, apply_fusion_rules, optimize, optimize_file
-from companionforge_rewrite.engine.rule import Stage, StagedRule, any_node, rule
+from companionforge_rewrite.engine.rule import Stage, StagedRule, any_node, near_miss, rule
 from companionforge_rewrite.errors import (
+    CheckError,
     CompanionforgeError,
     ContractError,
     InputError,
@@ -19,6 +20,7 @@ from companionforge_rewrite.runtime import create_session, register_kernels
 from companionforge_rewrite.shapes import check_shape
 
 __all__ = [
+    "CheckError",
     "CompanionforgeError",
     "ContractError",
     "FusionPass",
@@ -39,6 +41,7 @@ __all__ = [
     "check_shape",
     "create_session",
     "helpers",
+    "near_miss",
     "ops",
     "optimize",
     "optimize_file",

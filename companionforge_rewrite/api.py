@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from companionforge_rewrite.engine.bare import apply_bare_rules
 from companionforge_rewrite.engine.rule import StagedRule
 from companionforge_rewrite.engine.run import run_rules
 from companionforge_rewrite.engine.stages import Progress
-from companionforge_rewrite.errors import ModelError
+from companionforge_rewrite.errors import CheckError, ModelError
 from companionforge_rewrite.packs import Rules, as_list, choose
 from companionforge_rewrite.report import Report
 
@@ -62,9 +62,7 @@ def _print_nearest_matches(model: ir.Model, rules: Rules, report: Report) -> Non
         apply_bare_rules(model, bare, tracer=tracer)
         tracer.report()
     if report.misses or not bare:
-        print(
-            "\n".join(map(str, report.misses)) or "Nothing in the model resembles a sparse layer."
-        )
+        print(report.explain())
 
 
 def optimize(
@@ -96,11 +94,13 @@ def optimize_file(
     *,
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
+    expect: Mapping[str, int] | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Fuse the model at `source` and write it to `target`, which may be the same file.
 
-    With no `target`, nothing is written. `progress(step, done, total)` is called as work goes on.
+    With no `target`, nothing is written. Nor is anything if fewer layers of an op fuse than
+    `expect` says: that raises CheckError. `progress(step, done, total)` is called as work goes on.
     """
     chosen = choose(rules, only, skip)
     model = files.load(Path(source))
@@ -108,6 +108,9 @@ def optimize_file(
     if target is not None and Path(target).resolve() in data_files:
         raise ModelError(f"cannot write {target}: it holds the weights of {source}")
     report = run_rules(model, chosen, progress=progress, lazy=True)
+    for op, count in (expect or {}).items():
+        if (fused := report.counts.get(op, 0)) < count:
+            raise CheckError(f"{report}\nExpected {count} {op}, but fused {fused}")
     if target is not None:
         if progress:
             progress("save", 0, 1)

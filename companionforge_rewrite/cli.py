@@ -10,12 +10,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from companionforge_rewrite import files
+from companionforge_rewrite import files, registry
 from companionforge_rewrite.api import optimize_file
-from companionforge_rewrite.errors import CompanionforgeError, ModelError
+from companionforge_rewrite.errors import CheckError, CompanionforgeError, ModelError
 from companionforge_rewrite.packs import builtin_rules, load_pack
-from companionforge_rewrite.report import printable
+from companionforge_rewrite.report import Report, printable
 
+FAILED_CHECK = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
@@ -34,7 +35,20 @@ class _Progress:
             print(f"{step}: {100 * done // total}%", file=sys.stderr)
 
 
-def _optimize(arguments: argparse.Namespace) -> int:
+def _fuse(arguments: argparse.Namespace, target: Path | None, expect: dict[str, int]) -> Report:
+    rules = [*builtin_rules(), *(rule for pack in arguments.rules for rule in load_pack(pack))]
+    return optimize_file(
+        arguments.model,
+        target,
+        rules,
+        only=arguments.only,
+        skip=arguments.skip,
+        expect=expect,
+        progress=_Progress(),
+    )
+
+
+def _optimize(arguments: argparse.Namespace) -> None:
     source, target, report_path = arguments.model, arguments.output, arguments.report
     if target is None and not arguments.dry_run:
         arguments.parser.error("give -o OUT, or --dry-run")
@@ -43,21 +57,27 @@ def _optimize(arguments: argparse.Namespace) -> int:
         raise ModelError(f"the report's name must end in .json, unlike {report_path}")
     if report_path and report_path.resolve() in {p.resolve() for p in (source, target) if p}:
         raise ModelError(f"the report would overwrite the model {report_path}")
-    rules = [*builtin_rules(), *(rule for pack in arguments.rules for rule in load_pack(pack))]
     # The report is staged first, so that a bad path for it fails before the model is written.
     with files.staged(report_path) if report_path else contextlib.nullcontext() as draft:
-        report = optimize_file(
-            source,
-            None if arguments.dry_run else target,
-            rules,
-            only=arguments.only,
-            skip=arguments.skip,
-            progress=_Progress(),
-        )
+        report = _fuse(arguments, None if arguments.dry_run else target, dict(arguments.expect))
         if draft:
             draft.write_text(report.to_json())
     print(report.to_json() if arguments.json else f"{report}\n", end="")
-    return 0
+
+
+def _explain(arguments: argparse.Namespace) -> None:
+    report = _fuse(arguments, None, {})
+    print(report.to_json() if arguments.json else f"{report.explain()}\n", end="")
+
+
+def _expectation(text: str) -> tuple[str, int]:
+    op, _, count = text.partition("=")
+    names = [known.name for known in registry.OPS]
+    if op not in names or not count.isdecimal():
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not OP=COUNT, with OP one of {', '.join(names)}"
+        )
+    return op, int(count)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -68,28 +88,50 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    optimize = commands.add_parser("optimize", help="fuse a model's sparse layers")
-    optimize.set_defaults(run=_optimize, parser=optimize)
-    optimize.add_argument("model", metavar="IN", type=Path, help="the model to read")
-    optimize.add_argument("-o", "--output", metavar="OUT", type=Path, help="may be IN itself")
-    optimize.add_argument("--dry-run", action="store_true", help="report, and write no model")
+    fusing = argparse.ArgumentParser(add_help=False)
+    fusing.add_argument("model", metavar="IN", type=Path, help="the model to read")
     for flag, metavar, text in (
         ("--only", "GLOB", "narrow each stage that the glob matches in, as with 'conv.*'"),
         ("--skip", "GLOB", "leave these rules out"),
         ("--rules", "PACK", "add a rule pack: file.py, module, module:name or an installed name"),
     ):
-        optimize.add_argument(
+        fusing.add_argument(
             flag, metavar=metavar, action="append", default=[], help=f"{text} (repeatable)"
         )
+    fusing.add_argument("--json", action="store_true", help="print the report as JSON")
+
+    optimize = commands.add_parser(
+        "optimize", parents=[fusing], help="fuse a model's sparse layers"
+    )
+    optimize.set_defaults(run=_optimize, parser=optimize)
+    optimize.add_argument("-o", "--output", metavar="OUT", type=Path, help="may be IN itself")
+    optimize.add_argument("--dry-run", action="store_true", help="report, and write no model")
     optimize.add_argument("--report", metavar="FILE.json", type=Path, help="write the report")
-    optimize.add_argument("--json", action="store_true", help="print the report as JSON")
+    optimize.add_argument(
+        "--expect",
+        metavar="OP=COUNT",
+        type=_expectation,
+        action="append",
+        default=[],
+        help="exit 1 and write nothing if fewer layers of this op fuse (repeatable)",
+    )
+
+    explain = commands.add_parser(
+        "explain",
+        parents=[fusing],
+        help="say what would fuse and on what terms, and why not the rest",
+    )
+    explain.set_defaults(run=_explain)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        return int(arguments.run(arguments))
+        arguments.run(arguments)
+    except CheckError as error:
+        print(error, file=sys.stderr)
+        return FAILED_CHECK
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:  # a user's rule or a malformed model may raise anything
@@ -97,3 +139,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = printable(" ".join(f"{kind}{error}".split()))
         print(f"cf-rewrite: error: {message}", file=sys.stderr)
         return BAD_INPUT
+    return 0

@@ -17,6 +17,10 @@ class RuleError(CompanionforgeError, ValueError):
     """A rule or a rule pack cannot be found, or misbehaves."""
 
 
+class CheckError(CompanionforgeError):
+    """A check that the caller asked for has failed."""
+
+
 class InputError(CompanionforgeError, ValueError):
     """A kernel was given input past its node's limits."""
 

@@ -127,6 +127,7 @@ def sparse_window_attention(
     *,
     groups: Tensor | None = None,
     last_digit: Literal["window", "slot"] | None = None,
+    max_window: int | None = None,
     coords: Tensor | None = None,
     batch_column: int | None = None,
     window: Ints | None = None,

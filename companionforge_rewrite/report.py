@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from companionforge_rewrite.registry import DOMAIN
+from companionforge_rewrite.registry import DOMAIN, limits_of
 
 SCHEMA_VERSION = 1
 MAX_LISTED_MISSES = 10
@@ -24,14 +25,46 @@ class Layer:
     op: str
     form: str | None
     node: str
-    notes: tuple[str, ...] = ()
+    module: str
+    replaced: tuple[str, ...]
+    limits: tuple[str, ...]
+    notes: tuple[str, ...]
 
     @classmethod
-    def of(cls, rule: str, nodes: Sequence[ir.Node], notes: Iterable[str] = ()) -> Layer:
+    def of(
+        cls,
+        rule: str,
+        nodes: Sequence[ir.Node],
+        source: ir.Node,
+        replaced: Iterable[ir.Node],
+        notes: Iterable[str] = (),
+    ) -> Layer:
         """Describe a rewrite by its fused node, or else by its last."""
         node = next((node for node in nodes if node.domain == DOMAIN), nodes[-1])
         form = node.attributes.get_string("form") if node.domain == DOMAIN else None
-        return cls(rule, node.op_type, form, node.name or "", tuple(notes))
+        return cls(
+            rule,
+            node.op_type,
+            form,
+            node.name or "",
+            _module_of(source),
+            tuple(old.name or old.op_type for old in replaced),
+            tuple(limits_of(node)) if form else (),
+            tuple(notes),
+        )
+
+    @property
+    def kind(self) -> str:
+        return f"{self.op}{f', {self.form} form' if self.form else ''} ({self.rule})"
+
+    def explain(self) -> Iterator[str]:
+        yield f"{self.node or 'A layer'}: {self.kind}"
+        if self.module:
+            yield f"  module: {self.module}"
+        if self.replaced:
+            yield f"  replaces {len(self.replaced)} nodes, ending in {self.replaced[-1]}"
+        yield from (f"  assumes: {limit}" for limit in self.limits)
+        yield from (f"  not {note}" for note in self.notes)
 
 
 @dataclass(frozen=True)
@@ -41,11 +74,30 @@ class Miss:
     rule: str
     node: str
     op: str
+    module: str
     reason: str
+    advice: str
+
+    @classmethod
+    def of(cls, rule: str, node: ir.Node, message: str) -> Miss:
+        reason, _, advice = message.partition("\n")
+        return cls(rule, node.name or "", node.op_type, _module_of(node), reason, advice)
 
     def __str__(self) -> str:
         place = f"{self.op} {self.node!r} ({self.rule}): " if self.op else ""
         return printable(place + self.reason)
+
+    def explain(self) -> Iterator[str]:
+        yield f"{self.node or self.op or 'The model'}: not fused" + f" ({self.rule})" * bool(
+            self.rule
+        )
+        for label, text in (
+            ("module", self.module),
+            ("because", self.reason),
+            ("change", self.advice),
+        ):
+            if text:
+                yield f"  {label}: {text}"
 
 
 @dataclass(frozen=True)
@@ -64,16 +116,30 @@ class Report:
         content = {"version": SCHEMA_VERSION, "counts": self.counts, **dataclasses.asdict(self)}
         return json.dumps(content, indent=2) + "\n"
 
+    def explain(self) -> str:
+        """Every layer and near miss in full."""
+        entries = [*(layer.explain() for layer in self.layers), *(m.explain() for m in self.misses)]
+        blocks = ["\n".join(map(printable, entry)) for entry in entries]
+        return "\n\n".join(blocks) or "Nothing in the model resembles a sparse layer."
+
     def __str__(self) -> str:
-        kinds = Counter((layer.op, layer.form, layer.rule) for layer in self.layers)
+        kinds = Counter(layer.kind for layer in self.layers)
         lines = [f"Fused {len(self.layers)} layer{'s' * (len(self.layers) != 1)}"]
-        for (op, form, rule), count in kinds.items():
-            lines.append(printable(f"  {count} x {op}{f', {form} form' if form else ''} ({rule})"))
+        lines += [printable(f"  {count} x {kind}") for kind, count in kinds.items()]
         if self.misses:
             lines += ["Not fused", *(f"  {miss}" for miss in self.misses[:MAX_LISTED_MISSES])]
         if (more := len(self.misses) - MAX_LISTED_MISSES) > 0:
-            lines.append(f"  and {more} more, in the JSON report")
+            lines.append(f"  and {more} more: see `cf-rewrite explain`")
         return "\n".join([*lines, f"Nodes: {self.nodes_before} -> {self.nodes_after}"])
+
+
+def _module_of(node: ir.Node) -> str:
+    """The PyTorch module that a node came from, as either exporter records it."""
+    if scopes := re.findall(
+        r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", "")
+    ):
+        return "".join(scopes[-2:-1])  # the last is the op's own name
+    return ".".join((node.name or "").split("/")[1:-1])
 
 
 def printable(text: str) -> str:

@@ -5,7 +5,7 @@ import sys
 import onnx
 import pytest
 import spellings as s
-from building import assert_same_outputs, exported, voxels
+from building import TESTDATA, assert_same_outputs, exported, voxels
 
 import companionforge_rewrite as cf
 from companionforge_rewrite import cli
@@ -124,6 +124,39 @@ def test_bad_input_gets_one_line_and_changes_nothing(folder, capsys, damage, arg
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert contents(folder) == before
+
+
+def test_too_few_layers_fail_the_check_and_write_nothing(folder, capsys):
+    assert optimize("in.onnx", "-o", "out.onnx", "--expect", "SparseConv3D=2") == 1
+    assert "Expected 2 SparseConv3D, but fused 1" in capsys.readouterr().err
+    assert not (folder / "out.onnx").exists()
+    assert optimize("in.onnx", "-o", "out.onnx", "--expect", "SparseConv3D=1") == 0
+    with pytest.raises(SystemExit, match="2"):
+        optimize("in.onnx", "--dry-run", "--expect", "SparseConv=1")
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        (
+            "demo/block",
+            [
+                "module: second.linear",
+                "replaces 9 nodes",
+                "assumes: coords run from",
+                "not attention.coordinate:",
+            ],
+        ),
+        (
+            "traps/down_last_row_wins/dynamo",
+            ["not fused", "because: the scatter has no reduction", "change: Use scatter_add"],
+        ),
+    ],
+)
+def test_explain(name, lines, capsys):
+    assert cli.main(["explain", str(TESTDATA / f"{name}.onnx")]) == 0
+    printed = capsys.readouterr().out
+    assert [line for line in lines if line not in printed] == []
 
 
 def test_no_output_is_a_usage_error(folder, capsys):

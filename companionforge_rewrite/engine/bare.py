@@ -11,7 +11,7 @@ from onnxscript.rewriter._rewrite_rule import ReplacementSubgraph
 from onnxscript.rewriter.pattern import Constant
 
 from companionforge_rewrite import ops
-from companionforge_rewrite.engine.editing import Names, remove_unused
+from companionforge_rewrite.engine.editing import Names, remove, unused_nodes
 from companionforge_rewrite.engine.rule import root_of
 from companionforge_rewrite.errors import RuleError
 from companionforge_rewrite.graphs import all_nodes, ancestors, bodies, needed_nodes
@@ -59,7 +59,7 @@ class _Guarded:
         for made in change.new_nodes:
             for imports in (graph.opset_imports, model.opset_imports):
                 imports.setdefault(made.domain, 1)
-        self._log.append(Layer.of(str(self._rule), change.new_nodes))
+        self._log.append(Layer.of(str(self._rule), change.new_nodes, node, change.match.nodes))
         return change
 
 
@@ -98,5 +98,5 @@ def apply_bare_rules(model: ir.Model, rules: Sequence[RewriteRule], **options: A
     if guarded.apply_to_model(model, **options):
         for graph in bodies(model):
             graph.sort()
-        remove_unused(model.graph, needed)
+        remove(unused_nodes(model.graph, needed))
     return log

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -40,15 +40,20 @@ def take_over(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-def remove_unused(graph: ir.Graph, needed_before: set[ir.Node]) -> None:
-    """Remove what an edit made useless. What was useless before stays, unless it builds on that."""
+def unused_nodes(graph: ir.Graph, needed_before: set[ir.Node]) -> list[ir.Node]:
+    """What an edit made useless. What was useless before is left out, unless it builds on that."""
     needed = needed_nodes(graph)
-    doomed: dict[ir.Node, None] = {}
+    unused: dict[ir.Node, None] = {}
     for node in graph.all_nodes():
         sources = (value.producer() for value in reads(node))
-        if node not in needed and (node in needed_before or any(s in doomed for s in sources)):
-            doomed[node] = None
-    for node in reversed(doomed):
+        if node not in needed and (node in needed_before or any(s in unused for s in sources)):
+            unused[node] = None
+    return list(unused)
+
+
+def remove(nodes: Sequence[ir.Node]) -> None:
+    """Remove nodes, with the initializers that only they read."""
+    for node in reversed(nodes):
         assert node.graph is not None
         node.graph.remove(node)
         for slot, value in enumerate(node.inputs):

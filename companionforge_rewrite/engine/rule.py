@@ -48,6 +48,11 @@ def rule(name: str, stage: Stage, pattern: Rewrite) -> Callable[[Rewrite], Stage
     return lambda rewrite: StagedRule(name, stage, pattern, rewrite)
 
 
+def near_miss(reason: str, advice: str, *culprits: ir.Node | ir.Value) -> MatchFailureError:
+    """A refusal that also tells the model's author what to change."""
+    return MatchFailureError(f"{reason}\n{advice}", *culprits)
+
+
 def any_node(op_type: str, domain: str = "") -> Rewrite:
     """A pattern for a node of one type, whatever its inputs. It binds the output as `out`."""
     return lambda op: getattr(op, op_type)(

@@ -49,8 +49,8 @@ def run_rules(
     misses: list[Miss] = []
     staged = staged if tracer is None else []  # a tracer asks for no change
     if staged and (opset := model.opset_imports.get("", 0)) < MIN_OPSET:
-        reason = f"the model has opset {opset}, and fusing needs {MIN_OPSET} or later"
-        misses.append(Miss("", "", "", reason))
+        reason = f"the model has opset {opset}"
+        misses.append(Miss("", "", "", "", reason, f"Export with opset {MIN_OPSET} or later."))
     elif staged:
         progress = progress or (lambda *_: None)
         inline_where_useful(model, lambda trial: _fuse(trial, staged, progress, lazy=True))
@@ -73,18 +73,15 @@ def _fuse(
     by_node: dict[ir.Node, list[Refusal]] = {}
     for refusal in outcome.refusals:
         by_node.setdefault(refusal.node, []).append(refusal)
-    layers = [
-        Layer.of(
-            fusion.rule, nodes, [f"{r.rule}: {r.reason}" for r in by_node.get(fusion.root, ())]
-        )
-        for fusion in outcome.fusions
-        if (nodes := [spliced[node] for node in fusion.nodes if node in spliced])
-    ]
+    layers = []
+    for fusion in outcome.fusions:
+        if nodes := [spliced.copies[node] for node in fusion.nodes if node in spliced.copies]:
+            absorbed = [old for node in nodes for old in spliced.absorbed.get(node, ())]
+            notes = [f"{r.rule}: {r.reason.splitlines()[0]}" for r in by_node.get(fusion.root, ())]
+            layers.append(Layer.of(fusion.rule, nodes, copy.anchor[fusion.root], absorbed, notes))
     # Each node of a layer's tail may have been refused for the same cause.
     misses = {
-        (refusal.culprit, refusal.reason): Miss(
-            refusal.rule, anchor.name or "", anchor.op_type, refusal.reason
-        )
+        (refusal.culprit, refusal.reason): Miss.of(refusal.rule, anchor, refusal.reason)
         for refusal in outcome.refusals
         if (anchor := copy.anchor[refusal.node]).graph is not None
     }

@@ -6,21 +6,26 @@ copied. So no internal op or needless respelling reaches the model.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Set
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN
-from companionforge_rewrite.engine.editing import Names, remove_unused, take_over
+from companionforge_rewrite.engine.editing import Names, remove, take_over, unused_nodes
 from companionforge_rewrite.engine.working_copy import WorkingCopy
 from companionforge_rewrite.graphs import ancestors, is_sorted, needed_nodes
 from companionforge_rewrite.registry import DOMAIN
 
 
-def splice(
-    model: ir.Model, copy: WorkingCopy, wanted: Set[ir.Node], *, lazy: bool
-) -> dict[ir.Node, ir.Node]:
-    """Replace each value that a `wanted` node now computes. Return the copy of each node used."""
+class Spliced(NamedTuple):
+    copies: dict[ir.Node, ir.Node]  # of the working nodes that reached the model
+    absorbed: dict[ir.Node, list[ir.Node]]
+
+
+def splice(model: ir.Model, copy: WorkingCopy, wanted: Set[ir.Node], *, lazy: bool) -> Spliced:
+    """Replace each value that a `wanted` node now computes."""
     regions = {user: _region(copy, value) for user, value in copy.replaced.items()}
     regions = {
         user: nodes
@@ -28,20 +33,45 @@ def splice(
         if not wanted.isdisjoint(nodes) and all(node.domain != INTERNAL_DOMAIN for node in nodes)
     }
     if not regions:
-        return {}
+        return Spliced({}, {})
     needed, copier = needed_nodes(model.graph), _Copier(model, copy, lazy)
     for nodes in regions.values():
         for node in nodes:
             copier.add(node)
     for user in regions:
         take_over(user, copier.values[copy.replaced[user]])
-    remove_unused(model.graph, needed | set(copier.nodes.values()))
+    made = set(copier.nodes.values())
+    unused = unused_nodes(model.graph, needed | made)
+    cuts = [(user, copier.values[copy.replaced[user]]) for user in regions]
+    absorbed = _absorbed(cuts, made, [node for node in unused if node not in made])
+    remove(unused)
     if not is_sorted(model.graph):  # a fused op may now give what earlier nodes read
         model.graph.sort()
     kept = {source: node for source, node in copier.nodes.items() if node.graph is not None}
     for node in kept.values():
         model.opset_imports.setdefault(node.domain, copy.model.opset_imports[node.domain])
-    return kept
+    return Spliced(kept, absorbed)
+
+
+def _absorbed(
+    cuts: list[tuple[ir.Value, ir.Value]], made: Set[ir.Node], unused: list[ir.Node]
+) -> dict[ir.Node, list[ir.Node]]:
+    """The user's nodes that each fused node does away with. Shared ones go to the first."""
+    place = {node: number for number, node in enumerate(unused)}
+    left = set(unused)
+    absorbed: dict[ir.Node, list[ir.Node]] = defaultdict(list)
+    for old, new in sorted(cuts, key=lambda cut: place.get(cut[0].producer(), 0)):  # type: ignore[arg-type]
+        nodes = ancestors([old], lambda value: value.producer() in left)
+        left.difference_update(nodes)
+        pending = [new.producer()]
+        for node in pending:  # breadth first, to the nearest fused node
+            if node is not None and node.domain == DOMAIN:
+                absorbed[node] += nodes
+                break
+            pending += [
+                v.producer() for v in (node.inputs if node else ()) if v and v.producer() in made
+            ]
+    return absorbed
 
 
 def _region(copy: WorkingCopy, result: ir.Value) -> list[ir.Node]:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.kernels.attention_blocks import attend
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.groups import check_distinct, first_equal_rows
@@ -37,6 +38,12 @@ def _attend(call: Call, query: Array, key: Array, value: Array, groups: Array) -
         scale = max(head_channels, 1) ** -0.5
     query, key, value = widen(query, threads), widen(key, threads), widen(value, threads)
     firsts = first_equal_rows(groups)
+    if (most := call.attributes.get("max_window")) is not None and rows > most:
+        sizes = np.bincount(firsts)
+        if sizes[row := sizes.argmax()] > most:
+            raise InputError(
+                f"the window of row {row} has {sizes[row]} rows, more than max_window={most}"
+            )
     finite_mask = math.isfinite(mask_value)
     log_totals = np.empty((rows if finite_mask else 0, heads), FLOAT32)
     output = call.float32_output(0, value.shape)

@@ -1,6 +1,7 @@
 """The op contract. Schemas, inference, validation and builders all come from these declarations."""
 
 from companionforge_rewrite.registry.catalogue import OPS, check_import, lookup
+from companionforge_rewrite.registry.limits import limits_of
 from companionforge_rewrite.registry.nodes import build_node, check_model, infer_node
 from companionforge_rewrite.registry.schemas import register_schemas
 from companionforge_rewrite.registry.spec import (
@@ -36,6 +37,7 @@ __all__ = [
     "check_import",
     "check_model",
     "infer_node",
+    "limits_of",
     "lookup",
 ]
 

@@ -80,6 +80,12 @@ _KEYED = Form(
             default="window",
             choices=("window", "slot"),
         ),
+        Attribute(
+            "max_window",
+            ir.AttributeType.INT,
+            "More rows in a window than this are an error. It records the original's padding.",
+            minimum=0,
+        ),
     ),
     (_check_scores, _check_slot),
 )

@@ -43,7 +43,7 @@ def _fuse(q: ir.Value, k: ir.Value, v: ir.Value, groups: Groups, /, **windows: A
 def coordinate(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) -> ir.Value:
     """Windows that compare each axis's cell by itself are found from the coords alone."""
     groups, facts = out.meta["meaning"], Facts.of(out)
-    if groups.slot is not None:
+    if groups.slot is not None or groups.max_window is not None:
         raise MatchFailureError("rows are placed in slots, which only the keyed form checks")
     windows = on_some_coords(facts, groups.keys, lambda coords: _windows(facts, groups, coords))
     return _fuse(q, k, v, groups, **windows)
@@ -72,5 +72,11 @@ def keyed(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) -> ir.V
     digits = groups.keys if groups.slot is None else (*groups.keys, groups.slot)
     keys = Glue(Facts.of(out), q).stack(digits, (groups.row,), index_dtype(*digits))
     return _fuse(
-        q, k, v, groups, groups=keys, last_digit="window" if groups.slot is None else "slot"
+        q,
+        k,
+        v,
+        groups,
+        groups=keys,
+        max_window=groups.max_window,
+        last_digit="window" if groups.slot is None else "slot",
     )

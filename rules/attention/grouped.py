@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError
+from companionforge_rewrite import MatchFailureError, near_miss
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import flatten
@@ -33,10 +33,15 @@ class Groups:
     scale: float
     mask: Mask
     slot: Expr | None  # the row's place in its window, if the original needs those to differ
+    max_window: int | None
 
 
 def grouped_attention(
-    facts: Facts, attention: Attention, keys: Index, slot: Expr | None = None
+    facts: Facts,
+    attention: Attention,
+    keys: Index,
+    slot: Expr | None = None,
+    max_window: int | None = None,
 ) -> t.Load:
     """An element of the new node that equals `attention.out`."""
     row, heads, scores = attention.row, attention.heads, attention.scores
@@ -45,11 +50,19 @@ def grouped_attention(
         raise MatchFailureError("the windows are numbered only in sorted order", attention.softmax)
     mask = _weakest(scores.masks, attention.softmax)
     if not isinstance(_count([*heads, *attention.channels, scores.channel]), int):
-        raise MatchFailureError("the heads or channels are counted at run time", attention.softmax)
+        raise near_miss(
+            "the heads or channels are counted at run time",
+            "Export with only the number of rows dynamic.",
+            attention.softmax,
+        )
     operands = (attention.out, scores.query, scores.key, attention.value)
     dtypes = {natural_dtype(x) for x in operands if isinstance(x, t.Load | t.Apply)}
     if not dtypes <= set(FLOATS):
-        raise MatchFailureError("no fused op takes the features' dtype", attention.softmax)
+        raise near_miss(
+            "no fused op takes the features' dtype",
+            "Use float32, float16 or bfloat16.",
+            attention.softmax,
+        )
     dtype = next(iter(dtypes)) if len(dtypes) == 1 else None
     glue = Glue(facts)
 
@@ -64,7 +77,7 @@ def grouped_attention(
         "GroupedAttention",
         [query, key, value],
         glue.shape(value),
-        Groups(row, keys, scores.scale, mask, slot),
+        Groups(row, keys, scores.scale, mask, slot, max_window),
         reads=(*keys, slot or 0),
     )
     return t.Load(
@@ -85,9 +98,11 @@ def _count(axes: Sequence[Expr]) -> Expr:
 def _weakest(masks: Sequence[Mask], softmax: ir.Value) -> Mask:
     weakest = max(masks, key=lambda mask: math.inf if math.isnan(mask.value) else mask.value)
     if not weakest.value <= WEAKEST_MASK:
-        raise MatchFailureError(
-            f"a mask of {weakest.value:g} lets other windows leak in: use -inf", softmax
+        raise near_miss(
+            f"a mask of {weakest.value:g} lets other windows leak in", "Mask with -inf.", softmax
         )
     if len({mask.mode for mask in masks if math.isfinite(mask.value)}) > 1:
-        raise MatchFailureError("finite masks are both added and written over the scores", softmax)
+        raise near_miss(
+            "finite masks are both added and written over the scores", "Mask with -inf.", softmax
+        )
     return weakest

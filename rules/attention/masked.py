@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node
+from companionforge_rewrite import Stage, StagedRule, any_node, near_miss
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis.logic import all_
 from companionforge_rewrite.analysis.pairs import equalities
@@ -22,13 +22,25 @@ def compared_keys(facts: Facts, attention: Attention) -> Index:
     row, other, softmax = attention.row, attention.other, attention.softmax
     pairs = equalities(all_(mask.keep for mask in attention.scores.masks), other)
     if not pairs:
-        raise MatchFailureError("the mask is more than a test for equal integer keys", softmax)
+        raise near_miss(
+            "the mask is more than a test for equal integer keys",
+            "Make the mask `key[:, None] == key[None]` on integers, with no other condition.",
+            softmax,
+        )
     for key, query in pairs:
         own = substitute(key, {other: row})
         if variables(query) != {row} or (own != query and facts.trace(own) != facts.trace(query)):
-            raise MatchFailureError("the mask compares different keys of the two rows", softmax)
+            raise near_miss(
+                "the mask compares different keys of the two rows",
+                "Compare the same key on both sides.",
+                softmax,
+            )
     if row.extent != other.extent:
-        raise MatchFailureError("queries and keys are not known to be equally many", softmax)
+        raise near_miss(
+            "queries and keys are not known to be equally many",
+            "Give the axes that hold the rows one name.",
+            softmax,
+        )
     return tuple(query for _, query in pairs)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError
+from companionforge_rewrite import MatchFailureError, near_miss
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.pairs import expand_pairwise
@@ -32,8 +32,8 @@ class Attention:
     value: Expr
 
 
-def read_attention(facts: Facts, out: ir.Value) -> Attention | None:
-    """None unless `out` is attention under a mask that data decides."""
+def read_attention(facts: Facts, out: ir.Value, *, needs_mask: bool = True) -> Attention | None:
+    """None unless `out` is attention, by default under a mask that data decides."""
     axes = facts.axes(out)
     if axes is None:
         return None
@@ -41,7 +41,7 @@ def read_attention(facts: Facts, out: ir.Value) -> Attention | None:
         case t.Sum(other, t.Apply("Mul", _, factors)):
             for weights, value in (factors, factors[::-1]):
                 if (softmax := _softmax_behind(facts, weights)) is not None:
-                    return _read(facts, t.Load(out, axes), other, softmax, value)
+                    return _read(facts, t.Load(out, axes), other, softmax, value, needs_mask)
     return None
 
 
@@ -71,7 +71,7 @@ def _input_of(op_type: str, element: t.Load) -> t.Load | None:
 
 
 def _read(
-    facts: Facts, out: t.Load, other: t.Var, softmax: t.Load, value: Expr
+    facts: Facts, out: t.Load, other: t.Var, softmax: t.Load, value: Expr, needs_mask: bool
 ) -> Attention | None:
     axes = [axis for axis in out.index if isinstance(axis, t.Var)]
     rows = [axis for axis in axes if axis not in variables(value)]
@@ -90,7 +90,7 @@ def _read(
     ):
         formula = formula.operands[0]  # which a softmax takes no notice of
     conditions = [choice.condition for choice in t.find(t.Select, formula)]
-    if not any(
+    if needs_mask and not any(
         t.reads_data(condition) and other in variables(condition) for condition in conditions
     ):
         return None
@@ -101,9 +101,17 @@ def _read(
         softmax.index[axis] == other and (facts.shape(softmax.value) or ())[axis] == other.extent
     )
     if along != [axis] or not is_whole:
-        raise MatchFailureError("the softmax does not run over all the keys of a query", node)
+        raise near_miss(
+            "the softmax does not run over all the keys of a query",
+            "Take the softmax along the axis of the keys.",
+            node,
+        )
     if _is_used_elsewhere(facts, softmax.value, out.value):
-        raise MatchFailureError("the attention weights are used elsewhere too", node)
+        raise near_miss(
+            "the attention weights are used elsewhere too",
+            "Do not return or reuse the weights, so that they need not be made.",
+            node,
+        )
     scores = read_scores(formula, softmax.value).with_query_first(facts, other)
     if other in variables(scores.query) or rows[0] in variables(scores.key):
         raise MatchFailureError("the scores are not products of queries and keys", node)

@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node
+from companionforge_rewrite import Stage, StagedRule, any_node
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.operators.sorts import (
@@ -26,15 +26,17 @@ from companionforge_rewrite.registry import FLOATS
 from .grouped import grouped_attention
 from .masked import compared_keys
 from .reading import Attention, read_attention
-from .slots import check_padding_mask, own_row, unflattened
+from .slots import Padding
 
 
-def _follow_rows(facts: Facts, expr: Expr, row: t.Var, *, from_start: bool = False) -> Expr:
+def _follow_rows(
+    facts: Facts, expr: Expr, padding: Padding | None = None, *, from_start: bool = False
+) -> Expr:
     """Read through the gathers, scatters and per-row linear steps at places that data picks."""
 
     def step(term: t.Term) -> Expr | None:
-        if isinstance(term, t.Found | t.Row):
-            found = own_row(facts, term.table, term.query, row)
+        if padding and isinstance(term, t.Found | t.Row):
+            found = padding.own_row(facts, term.table, term.query)
             return found if found is None or isinstance(term, t.Row) else 1
         if not isinstance(term, t.Load):
             return None
@@ -63,12 +65,14 @@ def rearranged(op: Any, out: ir.Value) -> ir.Value | None:
     if out.dtype is None or not out.dtype.is_floating_point() or facts.is_static(out):
         return None
     for row in (axis for axis in axes if isinstance(axis, t.Var)):
-        formula = _follow_rows(facts, t.Load(out, axes), row, from_start=True)
+        formula = _follow_rows(facts, t.Load(out, axes), from_start=True)
         sources = [e for e in t.find(t.Load, formula) if e.is_data() and e.value.dtype in FLOATS]
         if len(sources) != 1 or not reads_data(*sources[0].index):
             return None
         picks = [digit for digit in sources[0].index if reads_data(digit)]
-        if variables(*picks) == {row} and (attention := read_attention(facts, sources[0].value)):
+        if variables(*picks) == {row} and (
+            attention := read_attention(facts, sources[0].value, needs_mask=False)
+        ):
             result = _on_first_rows(facts, attention, sources[0], row)
             if result is not None:
                 return Glue(facts).like(out, substitute(formula, {sources[0]: result}), axes)
@@ -81,24 +85,29 @@ def _on_first_rows(facts: Facts, attention: Attention, element: t.Load, row: t.V
     windows = [axis for axis in attention.heads if axis in places]
     if places.keys() != {attention.row, *windows} or attention.row.extent != attention.other.extent:
         return None
-    place, slot = places[attention.row], None
+    place, padding = places[attention.row], None
     if not windows:
-        if not _is_reordering(facts, place, row) or row.extent != attention.row.extent:
+        if not (
+            _is_reordering(facts, place, row)
+            and attention.scores.masks
+            and row.extent == attention.row.extent
+        ):
             return None
         keys = tuple(
             _plain(facts, substitute(key, places)) for key in compared_keys(facts, attention)
         )
     elif len(windows) == 1:
-        window, place = unflattened(facts, places[windows[0]], place, row)
-        places = {windows[0]: window, attention.row: place}
-        attention, slot = check_padding_mask(facts, attention, windows[0], window, place, row)
-        keys = (window,)
+        padding = Padding.of(facts, row, places[windows[0]], place, attention.other.extent)
+        masks = padding.checked_masks(facts, attention, windows[0])
+        attention = replace(attention, scores=replace(attention.scores, masks=masks))
+        place, keys = padding.slot, (padding.window,)
+        places = {windows[0]: padding.window, attention.row: place}
     else:
-        raise MatchFailureError("the windows lie along several axes", element.value)
+        return None
 
     def moved(operand: Expr) -> Expr:
         at_place = substitute(operand, places | {attention.other: place})
-        formula = _follow_rows(facts, at_place, row)
+        formula = _follow_rows(facts, at_place, padding)
         return substitute(formula, {e: sliced_from(facts, e) for e in t.find(t.Load, formula)})
 
     scores = replace(
@@ -108,7 +117,7 @@ def _on_first_rows(facts: Facts, attention: Attention, element: t.Load, row: t.V
     plain = replace(
         attention, row=row, other=row, heads=heads, scores=scores, value=moved(attention.value)
     )
-    result = grouped_attention(facts, plain, keys, slot)
+    result = grouped_attention(facts, plain, keys, **(padding.limits if padding else {}))
     return substitute(result, {axis: digits[axis] for axis in (*heads, *attention.channels)})
 
 

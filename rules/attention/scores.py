@@ -8,7 +8,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError
+from companionforge_rewrite import near_miss
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.logic import not_
@@ -106,7 +106,11 @@ def read_scores(term: Expr, softmax: ir.Value) -> Scores:
         case t.Apply("Sub", _, (scores, bias)):
             if mask := _added_mask(bias):
                 return read_scores(scores, softmax).masked(replace(mask, value=-mask.value))
-    raise MatchFailureError("the scores are more than scaled dot products and a mask", softmax)
+    raise near_miss(
+        "the scores are more than scaled dot products and a mask",
+        "Put the scale on the queries, and leave out any bias, such as a relative position table.",
+        softmax,
+    )
 
 
 def _unscaled(facts: Facts, element: Expr) -> tuple[Expr, float]:

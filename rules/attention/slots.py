@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError
+from companionforge_rewrite import near_miss
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import divide_evenly, flatten, position, unwrap, wrap
@@ -21,63 +23,105 @@ from companionforge_rewrite.analysis.operators.sorts import (
     unique_behind,
 )
 from companionforge_rewrite.analysis.terms import Expr, Index
-from companionforge_rewrite.analysis.transform import substitute
+from companionforge_rewrite.analysis.transform import substitute, transform
 
 from .reading import Attention
+from .scores import Mask
 
 # The kernel does not see the padding's own scores. None in float32 can matter against this.
 STRONG_MASK = -1e8
 
 
-def own_row(facts: Facts, table: t.Table, query: Index, row: t.Var) -> Expr | None:
-    """The table's row that stands for `row`, if `query` is its key."""
-    wanted = tuple(map(facts.trace, query))
-    if facts.sizes.resolve(table.row.extent) != row.extent:
+@dataclass(frozen=True)
+class Padding:
+    """Each `row` goes to a `slot` of its `window`. Counted slots run from 0 with no gap."""
+
+    row: t.Var
+    window: Expr
+    slot: Expr
+    slots: Expr
+    is_counted: bool
+
+    @classmethod
+    def of(cls, facts: Facts, row: t.Var, window: Expr, slot: Expr, slots: Expr) -> Padding:
+        match window, slot:
+            # Only the way that slots count up shows that `window * slots + slot` comes apart.
+            case t.Quotient(t.Position(flat, _) as place, _), t.Remainder() if (
+                window.args == slot.args == (place, slots)
+            ):
+                whole, rest = divide_evenly(unwrap(flat), slots)
+                if _counts_up(facts, whole, rest, row):
+                    window, slot = whole, position(wrap(rest, ir.DataType.INT64), slots)
+        is_counted = _counts_up(facts, window, slot, row) and _holds_any_window(
+            facts, window, slots
+        )
+        return cls(row, window, slot, slots, is_counted)
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """What the fused op must check, as the original's scatter would go wrong otherwise."""
+        if not self.is_counted:
+            return {"slot": self.slot}
+        return {"max_window": self.slots} if isinstance(self.slots, int) else {}
+
+    def own_row(self, facts: Facts, table: t.Table, query: Index) -> Expr | None:
+        """The table's row that stands for `row`, if `query` is its key."""
+        wanted = tuple(map(facts.trace, query))
+        if facts.sizes.resolve(table.row.extent) != self.row.extent or table.grid is None:
+            return None
+        for own in (self.row, *(p for p in t.find(t.Unsorted, *wanted) if p.row == self.row)):
+            keys = [facts.trace(substitute(key, {table.row: own})) for key in table.keys]
+            if len({self._number(digits, table.grid) for digits in (keys, wanted)}) == 1:
+                return own
         return None
-    for own in (row, *(place for place in t.find(t.Unsorted, *wanted) if place.row == row)):
-        keys = tuple(facts.trace(substitute(key, {table.row: own})) for key in table.keys)
-        if keys == wanted or (
-            table.grid and flatten(keys, table.grid) == flatten(wanted, table.grid)
-        ):
-            return own
-    return None
+
+    def _number(self, digits: Sequence[Expr], grid: Index) -> Expr:
+        def in_range(term: t.Term) -> Expr | None:
+            is_guard = isinstance(term, t.Position | t.Wrap) and t.find(t.Unsorted, term)
+            return term.args[0] if self.is_counted and is_guard else None
+
+        return flatten([transform(digit, {}, in_range) for digit in digits], grid)
+
+    def checked_masks(self, facts: Facts, attention: Attention, axis: t.Var) -> tuple[Mask, ...]:
+        """The masks, as the kernel can check them, if they hide just the slots that are empty."""
+        masks, other, softmax = attention.scores.masks, attention.other, attention.softmax
+        if not masks:
+            raise near_miss(
+                "the windows are padded, and no mask keeps the padding out of the softmax",
+                "Mask the keys of the empty slots.",
+                softmax,
+            )
+        if any(mask.mode == "add" and mask.value > STRONG_MASK for mask in masks):
+            raise near_miss("the padding may overcome its mask", "Mask with -inf.", softmax)
+        keep, unique = (
+            facts.trace(all_(mask.keep for mask in masks)),
+            unique_behind(self.window, INVERSE),
+        )
+        is_exact = False
+        if self.is_counted and unique is not None:
+            is_exact = keep == at_least_zero(t.Load(unique.outputs[COUNTS], (axis,)) - other - 1)
+        if isinstance(keep, t.Found) and keep.table.grid:
+            is_whole = flatten(keep.query, keep.table.grid) == axis * other.extent + other
+            query = tuple(substitute(d, {axis: self.window, other: self.slot}) for d in keep.query)
+            is_exact = is_whole and self.own_row(facts, keep.table, query) is not None
+        if not is_exact:
+            raise near_miss(
+                "the mask is not proven to hide exactly the empty slots",
+                "Make the mask by the same scatter as the rows, with True for each.",
+                softmax,
+            )
+        return tuple(replace(mask, mode="fill") for mask in masks)
 
 
-def unflattened(facts: Facts, window: Expr, slot: Expr, row: t.Var) -> tuple[Expr, Expr]:
-    """Take `window * slots + slot` apart, where only the way slots count up keeps them in range."""
-    match window, slot:
-        case t.Quotient(t.Position(flat, _) as place, slots), t.Remainder() if slot.args == (
-            place,
-            slots,
-        ):
-            whole, rest = divide_evenly(unwrap(flat), slots)
-            if _counts_up(facts, whole, rest, row):
-                return whole, position(wrap(rest, ir.DataType.INT64), slots)
-    return window, slot
-
-
-def check_padding_mask(
-    facts: Facts, attention: Attention, axis: t.Var, window: Expr, slot: Expr, row: t.Var
-) -> tuple[Attention, Expr | None]:
-    """Return the attention with its masks as the kernel can check them, and the slot to check."""
-    masks, other = attention.scores.masks, attention.other
-    if any(mask.mode == "add" and mask.value > STRONG_MASK for mask in masks):
-        raise MatchFailureError("the padding may overcome its mask: use -inf", attention.softmax)
-    attention = replace(
-        attention,
-        scores=replace(attention.scores, masks=tuple(replace(m, mode="fill") for m in masks)),
-    )
-    keep = facts.trace(all_(mask.keep for mask in masks))
-    if _counts_up(facts, window, slot, row):
-        counts = unique_behind(window, INVERSE).outputs[COUNTS]  # type: ignore[union-attr]
-        if keep == at_least_zero(t.Load(counts, (axis,)) - other - 1):
-            return attention, None
-    if isinstance(keep, t.Found) and keep.table.grid:
-        is_whole = flatten(keep.query, keep.table.grid) == axis * other.extent + other
-        query = tuple(substitute(digit, {axis: window, other: slot}) for digit in keep.query)
-        if is_whole and own_row(facts, keep.table, query, row) is not None:
-            return attention, slot
-    raise MatchFailureError("the mask does not hide exactly the empty slots", attention.softmax)
+def _holds_any_window(facts: Facts, window: Expr, slots: Expr) -> bool:
+    """Whether the slots are as many as the fullest window has rows, or a number to check."""
+    most, unique = facts.sizes.computed_from.get(slots), unique_behind(window, INVERSE)
+    node = most.value.producer() if isinstance(most, t.Load) else None
+    if node is None or node.op_type != "ReduceMax" or node.inputs[0] is None or unique is None:
+        return isinstance(slots, int)
+    counts, each = unique.outputs[COUNTS], facts.axes(node.inputs[0]) or ()
+    is_whole = facts.shape(node.inputs[0]) == facts.shape(counts) and not t.variables(most or 0)
+    return is_whole and facts.trace(t.Load(node.inputs[0], each)) == t.Load(counts, each)
 
 
 def _counts_up(facts: Facts, window: Expr, slot: Expr, row: t.Var) -> bool:

@@ -11,21 +11,27 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError, Stage, rule
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis.algebra import quotient
+from companionforge_rewrite.analysis.terms import Size, find
 
 _PLAIN = {"is_causal": 0, "softcap": 0, "left_window_size": -1, "right_window_size": -1}
 _UNDERSTOOD = {"scale", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode", "softmax_precision"}
 
 
-def _masked_attention(op: Any, q: Any, k: Any, v: Any, mask: Any) -> Any:
-    return op.Attention(q, k, v, mask, _allow_other_inputs=True, _outputs=["out"])
+def _attention(op: Any, q: Any, k: Any, v: Any) -> Any:
+    return op.Attention(q, k, v, _allow_other_inputs=True, _outputs=["out"])
 
 
-@rule("canonical.attention", Stage.CANONICALISE, _masked_attention)
-def attention(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value) -> Any:
+@rule("canonical.attention", Stage.CANONICALISE, _attention)
+def attention(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) -> Any:
     """Attention(q, k, v, mask) = Softmax(scale * q @ k.T + mask) @ v"""
     node, glue = out.producer(), Glue(Facts.of(out), q, k)
     assert node is not None
-    if any(node.inputs[4:]) or q.dtype is None or any(x.shape is None for x in (q, k, v, mask)):
+    mask = (*node.inputs, None)[3]
+    if (
+        any(node.inputs[4:])
+        or q.dtype is None
+        or any(x.shape is None for x in (q, k, v, mask or q))
+    ):
         return None
     for name, attribute in node.attributes.items():
         if name not in _UNDERSTOOD and attribute.value != _PLAIN.get(name):
@@ -49,17 +55,19 @@ def attention(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value, mas
     (batch, heads, rows, channels), (_, shared, keys, _) = glue.shape(query), glue.shape(key)
     if not (isinstance(heads, int) and isinstance(shared, int) and isinstance(channels, int)):
         return None
-    if glue.shape(mask)[-1:] == (1,) and keys != 1:
-        raise MatchFailureError("the mask is shorter than the keys, so Attention pads it", mask)
+    length = glue.shape(mask)[-1] if mask and glue.shape(mask) else keys
+    if length != keys and (isinstance(length, int) or find(Size, length) == find(Size, keys)):
+        raise MatchFailureError("the mask is shorter than the keys, so Attention pads it", node)
     if shared != heads:
         owners = glue.integers([head * shared // heads for head in range(heads)])
         key, value = (glue.node("Gather", x, owners, axis=1) for x in (key, value))
-    if mask.dtype == ir.DataType.BOOL:
+    if mask and mask.dtype == ir.DataType.BOOL:
         mask = glue.node("Where", mask, number(0), number(-math.inf))
     scale = number(node.attributes.get_float("scale", channels**-0.5))
     scores = glue.node("MatMul", query, glue.node("Transpose", key, perm=(0, 1, 3, 2)))
-    weights = glue.node("Softmax", glue.node("Add", glue.node("Mul", scores, scale), mask), axis=-1)
-    result = glue.node("MatMul", weights, value)
+    scores = glue.node("Mul", scores, scale)
+    scores = glue.node("Add", scores, mask) if mask else scores
+    result = glue.node("MatMul", glue.node("Softmax", scores, axis=-1), value)
     if len(glue.shape(q)) == 4:
         return result
     merged = glue.node("Transpose", result, perm=(0, 2, 1, 3))

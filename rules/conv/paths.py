@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from companionforge_rewrite import near_miss
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import variable
@@ -66,7 +67,10 @@ class Follower:
 
         With `own_row` they end at the first operand of a product instead.
         """
-        pending = [Path(term)]
+        return self._follow(Path(term), own_row)
+
+    def _follow(self, start: Path, own_row: bool) -> Iterator[Path]:
+        pending = [start]
         while pending:
             path = pending.pop()
             if path.guard == 0 or path.term == 0:
@@ -102,10 +106,36 @@ class Follower:
                 return [replace(path, term=otherwise, guard=all_((path.guard, not_(condition))))]
             case t.Apply("Mul", _, (first, second)):
                 return [self._product(path, first, second)]
+            case t.Apply("Max" | "Min", _, (operand, int() | float())) if path.summed:
+                self._explain_step(path, operand, "a clamp")
         raise UnlikeError
+
+    def _explain_step(self, path: Path, operand: Expr, step: str) -> None:
+        """Raise a near miss if only this step stands between some taps and their sum."""
+        if path.weight is None and list(self._follow(replace(path, term=operand), own_row=False)):
+            raise near_miss(
+                f"each tap's product goes through {step} before the sum",
+                "Sum the taps first: a convolution is linear.",
+            )
+
+    def _explain_opaque(self, path: Path, element: t.Load, node: ir.Node) -> None:
+        source = node.inputs[0] if node.inputs else None
+        if source is None or self._facts.shape(source) != self._facts.shape(element.value):
+            return
+        if path.summed and node.op_type != "Softmax":
+            self._explain_step(path, t.Load(source, element.index), node.op_type)
+        earlier = source.producer()
+        if earlier is not None and earlier.op_type == "Conv" and reads_data(*element.index):
+            raise near_miss(
+                "one dense Conv feeds another with no mask between, so empty voxels hold features",
+                "Sample the volume back to the voxels after each Conv.",
+                earlier,
+            )
 
     def _unfold(self, path: Path, element: t.Load) -> Expr:
         found, node = unfold(self._facts, element), element.value.producer()
+        if found is None and node is not None:
+            self._explain_opaque(path, element, node)
         if found is None or node is None:
             raise UnlikeError
         # Gathering a finished layer's rows is an upsample, unless that layer is a dense Conv.

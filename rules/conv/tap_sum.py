@@ -13,7 +13,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node
+from companionforge_rewrite import Stage, StagedRule, any_node, near_miss
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import variable
@@ -126,13 +126,27 @@ def _lift(
         return None
     source = features.element.value
     if facts.is_static(source):
-        raise MatchFailureError("the gathered rows are constants: this is an embedding", source)
+        raise near_miss(
+            "the gathered rows are constants: this is an embedding",
+            "Nothing: an embedding is no sparse layer.",
+            source,
+        )
     if all(run.present == 1 for run in runs):
-        raise MatchFailureError("no mask or row of zeros stands for a missing neighbour", source)
+        raise near_miss(
+            "no mask or row of zeros stands for a missing neighbour",
+            "If a neighbour can be missing, zero the rows where the table is negative.",
+            source,
+        )
     if dtype not in FLOATS:
-        raise MatchFailureError(f"the features are {dtype}, which no fused op takes", source)
+        raise near_miss(
+            f"the features are {dtype}, which no fused op takes",
+            "Use float32, float16 or bfloat16.",
+            source,
+        )
     if any(channel in t.variables(run.row, run.present) for run in runs):
-        raise MatchFailureError("the row that is gathered differs between output channels", source)
+        raise near_miss(
+            "the row that is gathered differs between output channels", "Gather whole rows.", source
+        )
 
     glue = Glue(facts)
     weights = [glue.tensor(run.weight, (channel, run.tap, features.channel), dtype) for run in runs]

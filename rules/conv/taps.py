@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError
+from companionforge_rewrite import MatchFailureError, near_miss
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import unflatten, variable
@@ -93,7 +93,9 @@ def _taps(facts: Facts, path: Path, axis: int) -> Taps:
         if variables(row, present).isdisjoint(channels):
             break
         if (unmerged := path.unmerged(row, present, *others)) is None:
-            raise MatchFailureError("the row that is gathered differs between channels", value)
+            raise near_miss(
+                "the row that is gathered differs between channels", "Gather whole rows.", value
+            )
         path = unmerged
 
     tap, by_tap = _merge("tap", [var for var in path.summed if var not in channels], value)
@@ -118,6 +120,10 @@ def _merge(name: str, axes: list[t.Var], value: ir.Value) -> tuple[Expr, dict[t.
     """One variable that counts through several, and each of those in terms of it."""
     extents = [axis.extent for axis in axes]
     if not isinstance(product(extents), int):
-        raise MatchFailureError(f"the number of {name}s is known only at run time", value)
+        raise near_miss(
+            f"the number of {name}s is known only at run time",
+            "Export with only the number of rows dynamic.",
+            value,
+        )
     merged = variable(name, product(extents))
     return merged, dict(zip(axes, unflatten(merged, extents), strict=True))

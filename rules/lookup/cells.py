@@ -47,6 +47,15 @@ def _cell(key: Expr, columns: Sequence[t.Load]) -> Cell:
         if all(isinstance(number, int) and number in INT32_RANGE for number in (shift, size)):
             dtypes = frozenset(d for d in INTEGERS if wrap(element + shift, d) == dividend)
             return Cell(column, size, shift, constant, dtypes)  # type: ignore[arg-type]
+    if (
+        isinstance(cell, t.Select)
+        and t.find(t.Quotient, cell.then)
+        and t.find(t.Quotient, cell.otherwise)
+    ):
+        raise MatchFailureError(
+            "the coords are divided by truncation, so the cells on both sides of zero are one; "
+            "the TorchScript exporter makes this of `//`"
+        )
     raise MatchFailureError("a key is not an exact floor division of one column of the coords")
 
 

@@ -49,11 +49,11 @@ class _Digit:
         ]
         if parts or not strides or any(stride < 1 for _, stride in strides):
             raise MatchFailureError("the key is not the coords times constant strides")
-        return cls(
-            sorted(strides, key=lambda item: item[1]),
-            constant,
-            size if isinstance(size, int) else None,
-        )
+        strides.sort(key=lambda item: item[1])
+        # Columns that leave each other no room are products on their way to a key, not coords.
+        if any(coarser < 2 * finer for (_, finer), (_, coarser) in itertools.pairwise(strides)):
+            raise MatchFailureError("the key's strides leave no room for a grid")
+        return cls(strides, constant, size if isinstance(size, int) else None)
 
     def split(self, number: int) -> dict[int, int]:
         """The steps along each column that add up to `number`, or to just below it."""

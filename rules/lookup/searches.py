@@ -17,10 +17,10 @@ from companionforge_rewrite.analysis import Facts, Glue, Source
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import minimum, position, quotient, wrap
 from companionforge_rewrite.analysis.glue import extents
-from companionforge_rewrite.analysis.logic import at_least_zero, not_
+from companionforge_rewrite.analysis.logic import not_
 from companionforge_rewrite.analysis.operators.sorts import is_permutation, sorted_by
 from companionforge_rewrite.analysis.terms import Expr, Index
-from companionforge_rewrite.analysis.transform import assume, substitute
+from companionforge_rewrite.analysis.transform import substitute, substitution
 from companionforge_rewrite.analysis.views import reduced_along
 from companionforge_rewrite.registry import INT32_RANGE, INTEGERS
 
@@ -119,14 +119,15 @@ def by_bits(op: Any, out: ir.Value) -> ir.Value | None:
     return _lift(facts, out, tests, axes, reach=2 ** len(tests)) if place == 0 else None
 
 
-def _halves(steps: list[Expr], test: _Test, ends: dict[Expr, Expr], low: Expr, high: Expr) -> bool:
+def _halves(steps: list[Expr], test: _Test, given: dict[Expr, Expr], low: Expr, high: Expr) -> bool:
     """Whether a step from `low` and `high` keeps the half with the first key past the bound."""
-    middle, is_open = quotient(low + high, 2), at_least_zero(high - low - 1)
-    places = (position(place, test.rows) for place in (middle, minimum(middle, test.rows - 1)))
+    at = substitution(given)
+    middle, rows = at(quotient(low + high, 2)), at(test.rows)
+    places = (position(place, rows) for place in (middle, minimum(middle, rows - 1)))
     # Once the ends meet, the key there is past the bound.
-    wanted = {0: (low, middle)} | ({1: (middle + 1, high)} if is_open != 0 else {})
-    return substitute(test.place, ends) in places and all(
-        assume([is_open or 1], substitute(_given(step, test, outcome), ends)) == end
+    wanted = {0: (at(low), middle)} | ({1: (middle + 1, at(high))} if at(high - low) != 0 else {})
+    return at(test.place) in places and all(
+        at(_given(step, test, outcome)) == end
         for outcome, new_ends in wanted.items()
         for step, end in zip(steps, new_ends, strict=False)
     )
@@ -139,32 +140,25 @@ def by_halves(op: Any, out: ir.Value) -> ir.Value | None:
     axes = facts.axes(out)
     if axes is None or out.dtype not in INTEGERS or facts.is_static(out):
         return None
-    low, gap = t.Var("low", t.MAX_SIZE // 2), t.Var("gap", t.MAX_SIZE // 2)
+    start, half = t.Var("start", t.MAX_SIZE), t.Var("half", t.MAX_SIZE)
+    gaps = (0, 2 * half + 1, 2 * half + 2)  # every gap, in forms that halve exactly
     ends: tuple[t.Load, ...] = (t.Load(out, axes),)
     tests: list[_Test] = []
     while (test := _test_in(facts, *(steps := _steps_of(facts, *ends)))) is not None:
         tests.append(test)
-        earlier = [e for e in t.find(t.Load, test.place) if _is_choice(e)]
-        for last in () if earlier else (test.rows - 1, test.rows):
-            if _halves(steps, test, {}, 0, last) and (last == test.rows or _stays(steps, test)):
+        earlier = [element for element in t.find(t.Load, test.place) if _is_choice(element)]
+        sizes = t.find(t.Size, test.rows)
+        for last in () if earlier or len(sizes) > 1 else (test.rows - 1, test.rows):
+            if all(_halves(steps, test, dict.fromkeys(sizes, 1 + gap), 0, last) for gap in gaps):
                 reach = 2 ** len(tests) - (last == test.rows)
                 return _lift(facts, out, tests, axes, is_count=True, reach=reach)
-        fitting = (
-            pair
-            for pair in itertools.permutations(earlier)
-            if len(pair) == 2
-            and all(
-                _halves(steps, test, {pair[0]: low, pair[1]: h}, low, h)
-                for h in (low, low + 1 + gap)
-            )
-        )
-        ends = next(fitting, ())
+        ends = ()
+        for low, high in itertools.permutations(earlier, 2):
+            if all(
+                _halves(steps, test, {low: start, high: start + gap}, low, high) for gap in gaps
+            ):
+                ends = (low, high)
     return None
-
-
-def _stays(steps: list[Expr], test: _Test) -> bool:
-    """Whether the first step leaves both ends at 0 if there is one row."""
-    return all(substitute(_given(step, test, 0), {test.rows: 1}) == 0 for step in steps)
 
 
 @rule("lookup.search.by_count", Stage.LIFT, any_node("ReduceSum"))

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node
+from companionforge_rewrite import Stage, StagedRule, any_node, near_miss
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import quotient, unflatten, variable
@@ -87,10 +87,16 @@ def _read(
     if len(ring) != RING:
         return None
 
-    outcomes = (
-        [{number.condition: taken} for taken in (1, 0)] if isinstance(number, t.Select) else [{}]
+    # A test of the corners after they were wound must hold the same for either winding.
+    windings = [{number.condition: n} for n in (1, 0)] if isinstance(number, t.Select) else [{}]
+    tests, *others = (
+        set(
+            conjuncts(
+                all_(substitute(p, w) if t.find(t.Found, p) else p for p in conjuncts(at(keep)))
+            )
+        )
+        for w in windings
     )
-    tests, *others = (set(conjuncts(substitute(at(keep), outcome))) for outcome in outcomes)
     if others not in ([], [tests]):
         return None
     exists = [set(conjuncts(at_least_zero(entry))) for entry in ring]
@@ -98,10 +104,18 @@ def _read(
         return None
     for entry, needs in zip(ring, exists, strict=True):
         if not needs <= tests and not _is_own_row(facts, entry, row, coords):
-            raise MatchFailureError("a quad is kept although one of its voxels may not exist", out)
+            raise near_miss(
+                "a quad is kept although one of its voxels may not exist",
+                "Keep a quad only where all four rows are not negative.",
+                out,
+            )
     flag = all_(tests.difference(*exists))
     if t.find(t.Found, flag, number):
-        raise MatchFailureError("a quad depends on more voxels than its own four", out)
+        raise near_miss(
+            "a quad depends on more voxels than its own four",
+            "Filter the faces after they are made.",
+            out,
+        )
     return Quads(
         row,
         edge,

@@ -9,11 +9,16 @@ from typing import Any
 import ml_dtypes
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node, ops
+from companionforge_rewrite import Stage, StagedRule, any_node, near_miss, ops
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import unwrap, variable
-from companionforge_rewrite.analysis.operators.sorts import COUNTS, INVERSE, unique_behind
+from companionforge_rewrite.analysis.operators.sorts import (
+    COUNTS,
+    INVERSE,
+    ranked_by,
+    unique_behind,
+)
 from companionforge_rewrite.analysis.pairs import equalities
 from companionforge_rewrite.analysis.terms import Expr, variables
 from companionforge_rewrite.analysis.transform import substitute
@@ -123,8 +128,28 @@ def _sum_or_max(facts: Facts, scatter: _Scatter, group: t.Var, out: ir.Value) ->
     if isinstance(start, t.Term) or isinstance(empty, t.Term):
         return None
     if start > lowest:
-        raise MatchFailureError(f"the maximum starts from {start:g}, and so is never less", out)
+        raise near_miss(
+            f"the maximum starts from {start:g}, and so is never less",
+            "Start from -inf, or pass include_self=False.",
+            out,
+        )
     return replace(segments, reduction="max", empty=empty)
+
+
+def _explain_overwrite(facts: Facts, out: ir.Value, element: Expr) -> None:
+    """Two exporters lose a scatter's reduction, and leave this."""
+    found = facts.scattered(element)
+    if found and isinstance(found.hit, t.Found) and t.reads_data(found.update):
+        rank = facts.trace(found.hit.table.keys[0])
+        if unique_behind(rank, INVERSE) is not None and not t.find(
+            t.Kept, *map(facts.trace, ranked_by(facts, rank) or ())
+        ):
+            raise near_miss(
+                "the scatter has no reduction, so only the last row of each group is kept. The "
+                "dynamo exporter makes this of scatter_reduce 'mean', and TorchScript of index_add",
+                "Use scatter_add, and divide by the counts for a mean.",
+                out,
+            )
 
 
 def segment_reduce(op: Any, out: ir.Value) -> ir.Value | None:
@@ -141,6 +166,8 @@ def segment_reduce(op: Any, out: ir.Value) -> ir.Value | None:
     ):
         element, divisor = ratio.operands
     scatter = _scatter(facts, element, group)
+    if scatter is None and divisor is None:
+        _explain_overwrite(facts, out, element)
     if (
         scatter is None
         or not t.reads_data(scatter.update)
@@ -148,7 +175,11 @@ def segment_reduce(op: Any, out: ir.Value) -> ir.Value | None:
     ):
         return None
     if variables(scatter.parent) != {scatter.row}:
-        raise MatchFailureError("the group of a row differs between channels", out)
+        raise near_miss(
+            "the group of a row differs between channels",
+            "Expand one index per row over the channels.",
+            out,
+        )
     if divisor is None:
         segments = _sum_or_max(facts, scatter, group, out)
     else:

@@ -13,12 +13,13 @@ from companionforge_rewrite import (
     StagedRule,
     any_node,
     check_shape,
+    near_miss,
     ops,
     rule,
 )
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue, Source
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import quotient, unwrap, variable, wrap
+from companionforge_rewrite.analysis.algebra import quotient, remainder, unwrap, variable, wrap
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.transform import substitute
 from companionforge_rewrite.analysis.views import sliced_from
@@ -66,6 +67,14 @@ class _Children:
     offsets: tuple[tuple[int, ...], ...]
     dtype: ir.DataType
 
+    @property
+    def are_inside(self) -> bool:
+        return all(
+            0 <= n < size
+            for step in self.offsets
+            for n, size in zip(step, self.factor, strict=True)
+        )
+
 
 def _parents_coords(facts: Facts, repeat: _Repeat, value: ir.Value) -> list[ir.Value]:
     """The coords of the parents' rows behind `value`, latest first."""
@@ -97,11 +106,9 @@ def _children(facts: Facts, repeat: _Repeat, value: ir.Value, coords: ir.Value) 
         ]
         factor.append(dict(t.monomials(unwrap(children[0]))).get((column,), 0))
         steps = [unwrap(child) - column * factor[-1] for child in children]
-        # Children lie inside their parent. Coords that were scaled earlier do not pass this.
         if (
-            factor[-1] not in INT32_RANGE
-            or not all(step in range(factor[-1]) for step in steps if isinstance(step, int))
-            or any(isinstance(step, t.Term) for step in steps)
+            not all(isinstance(n, int) and n in INT32_RANGE for n in (factor[-1], *steps))
+            or factor[-1] < 1
         ):
             return None
         dtypes = {d for d in dtypes if all(wrap(unwrap(child), d) == child for child in children)}
@@ -118,14 +125,36 @@ def _all_children(facts: Facts, repeat: _Repeat) -> list[_Children]:
             proofs = (
                 _children(facts, repeat, value, c) for c in _parents_coords(facts, repeat, value)
             )
-            found += [next(filter(None, proofs), None)]
-    return [children for children in found if children]
+            # Coords from before they were scaled have their children inside them, and save more.
+            found += sorted(filter(None, proofs), key=lambda children: not children.are_inside)[:1]
+    return found
+
+
+def _explain_tiling(facts: Facts, copy: Copy) -> None:
+    count = quotient(copy.row.extent, copy.parents) if copy.parents != 0 else 0
+    if (
+        not isinstance(count, int)
+        or not 1 < count <= MAX_CHILDREN
+        or copy.parent != remainder(copy.row, copy.parents)
+    ):
+        return
+    interleaved = _Repeat(copy.row, copy.row, copy.parents, count)
+    if _all_children(facts, interleaved):
+        reason = "the rows alone are tiled, so children get the wrong parent's features"
+    elif any(is_coords(facts, value) for value in facts.with_rows(copy.row.extent)):
+        reason = "the children are listed one offset after another, not one parent after another"
+    else:
+        return
+    raise near_miss(
+        reason, "Use repeat_interleave on both the features and the coords.", copy.source.value
+    )
 
 
 def row_repeat(op: Any, out: ir.Value) -> ir.Value | None:
     """Rows that are repeated for the children of their voxels become RowRepeat."""
     facts = Facts.of(out)
     for copy in copies_behind(facts, out):
+        _explain_tiling(facts, copy)
         repeat = _Repeat.of(facts, copy)
         if repeat and (
             children := facts.remember(repeat, functools.partial(_all_children, facts, repeat))
@@ -158,7 +187,11 @@ def coordinate(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
         selection = repeat.place.selection
         mask = substitute(selection.mask, {selection.place: parent * repeat.count + child})
         keep = glue.tensor(sliced_from(facts, mask), (parent, child), ir.DataType.INT32)
-    batch_column = batch_column_of(first.factor)
+    moves = [
+        size if not any(step) else 0
+        for size, *step in zip(first.factor, *first.offsets, strict=True)
+    ]
+    batch_column = batch_column_of(moves)
     result = ops.sparse_subdivide(
         features,
         coords,
@@ -180,7 +213,7 @@ def coordinate(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
     return glue.adopt(result.features, glue.shape(out))
 
 
-_LAST_OPS = ("Flatten", "Gather", "GatherElements", "GatherND", "Reshape")
+_LAST_OPS = ("Flatten", "Gather", "GatherElements", "GatherND", "Reshape", "Tile")
 
 RULES = [
     *(

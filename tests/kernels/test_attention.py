@@ -162,6 +162,11 @@ def test_a_slot_is_no_part_of_the_window():
     np.testing.assert_allclose(output, oracles.attend(*operands, groups[:, :1].tolist()), atol=1e-5)
 
 
+def test_refuses_an_overfull_window():
+    with pytest.raises(InputError, match="window of row 1 has 3 rows, more than max_window=2"):
+        attend("keyed", *layer(4), [[7], [3], [3], [3]], max_window=2)
+
+
 def test_refuses_two_rows_in_one_slot():
     with pytest.raises(InputError, match=r"row 2 repeats the window and slot \[7, 1\] of row 0"):
         attend("keyed", *layer(3), [[7, 1], [3, 1], [7, 1]], last_digit="slot")

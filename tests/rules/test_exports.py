@@ -85,9 +85,10 @@ def test_a_layer_fuses_and_leaves_no_index_machinery(name, form):
     ("name", "form", "reason"),
     [
         ("conv_key_wraps", "keyed", "land on another voxel"),
+        ("subdivide_wrong_child", "coordinate", ""),
         ("conv_row_zero_masked", "indexed", "bounds that its key alone does not decide"),
         ("attention_keys_collide", "keyed", "not an exact floor division"),
-        ("attention_trunc_division", "keyed", "not an exact floor division"),
+        ("attention_trunc_division", "keyed", "divided by truncation"),
     ],
 )
 def test_a_trap_keeps_its_own_indices(name, form, reason):
@@ -100,6 +101,13 @@ def test_a_trap_keeps_its_own_indices(name, form, reason):
     ("name", "reason"),
     [
         ("conv_clamp_no_mask", "no mask or row of zeros"),
+        ("conv_clamp_per_tap", "goes through a clamp before the sum"),
+        ("conv_two_dense", "no mask between"),
+        ("attention_padding_attended", "no mask keeps the padding out"),
+        ("down_max_from_zero", "the maximum starts from 0"),
+        ("down_last_row_wins", "only the last row of each group is kept"),
+        ("subdivide_features_tiled", "children get the wrong parent's features"),
+        ("mesh_partial_quads", "one of its voxels may not exist"),
         ("embedding_matmul", "this is an embedding"),
         ("attention_keys_capped", "more than a test for equal integer keys"),
         ("attention_other_axis", "does not run over all the keys"),
@@ -112,6 +120,7 @@ def test_a_trap_is_left_as_it_was_with_one_reason(name, reason):
     fused, report = fuse(model, feeds)
     assert fused == model
     assert [reason in miss.reason for miss in report.misses] == [True]
+    assert report.misses[0].advice
 
 
 LAYERS = [

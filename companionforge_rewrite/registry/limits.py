@@ -1,0 +1,33 @@
+"""The limits that a fused node records, in words."""
+
+import math
+
+import onnx_ir as ir
+
+from companionforge_rewrite.registry.catalogue import lookup
+
+
+def limits_of(node: ir.Node) -> list[str]:
+    """What the node's kernel requires of its input, beyond shapes and indices in range."""
+    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    form = lookup(node.domain, node.op_type).form(given.get("form"))
+    attributes = form.parse_attributes(given)
+    limits = []
+    # The forms that look rows up are those that can record a grid.
+    if "lower" in attributes:
+        limits.append("no voxel is repeated")
+    if "outside" in attributes:
+        limits.append("no key is repeated, or outside the original's grid")
+    if attributes.get("lower") is not None:
+        limits.append(
+            f"coords run from {list(attributes['lower'])} to below {list(attributes['upper'])}"
+        )
+    if attributes.get("max_rows") is not None:
+        limits.append(f"there are at most {attributes['max_rows']} rows, which the search covers")
+    if attributes.get("max_window") is not None:
+        limits.append(f"a window has at most {attributes['max_window']} rows")
+    if attributes.get("last_digit") == "slot":
+        limits.append("no two rows share a slot")
+    if math.isfinite(attributes.get("mask_value", math.inf)):
+        limits.append(f"scores do not overcome the mask of {attributes['mask_value']:g}")
+    return limits
