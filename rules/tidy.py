@@ -30,7 +30,10 @@ def layout(op: Any, out: ir.Value) -> ir.Value | None:
     source = element.value.producer()
     if steps < (1 if WAS_BRANCH in out.meta else 2) or source is None or source.domain != DOMAIN:
         return None
-    return Glue(facts).tensor(element, axes, out.dtype)
+    merged = Glue(facts).tensor(element, axes, out.dtype)
+    # A layout that takes an index for each element is cheaper as the steps that it was.
+    added = ancestors([merged], lambda value: value.graph is None)
+    return None if any(node.op_type == "Range" for node in added) else merged
 
 
 def shape(op: Any, out: ir.Value) -> ir.Value | None:

@@ -112,10 +112,13 @@ class Follower:
 
     def _explain_step(self, path: Path, operand: Expr, step: str) -> None:
         """Raise a near miss if only this step stands between some taps and their sum."""
-        if path.weight is None and list(self._follow(replace(path, term=operand), own_row=False)):
+        if path.weight is not None:
+            return
+        if taps := list(self._follow(replace(path, term=operand), own_row=False)):
             raise near_miss(
                 f"each tap's product goes through {step} before the sum",
                 "Sum the taps first: a convolution is linear.",
+                *(element.value for element in t.find(t.Load, taps[0].term)),
             )
 
     def _explain_opaque(self, path: Path, element: t.Load, node: ir.Node) -> None:

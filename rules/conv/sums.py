@@ -21,7 +21,7 @@ class Summand(NamedTuple):
     is_private: bool
 
 
-def summands(facts: Facts, root: Expr | None) -> Iterator[Summand]:
+def summands(facts: Facts, root: Expr | None, opened: set[Expr] | None = None) -> Iterator[Summand]:
     """Open up the Adds that nothing else uses, noting on which side of the last each term lies."""
     root = _as_sum(facts, root)
     if not (isinstance(root, t.Apply) and root.op == "Add"):
@@ -40,6 +40,8 @@ def summands(facts: Facts, root: Expr | None) -> Iterator[Summand]:
         inner = _as_sum(facts, inner)
         if isinstance(inner, t.Apply) and inner.op == "Add":
             pending += [(side, operand) for operand in inner.operands[::-1]]
+            if opened is not None:
+                opened.add(element)
         else:
             yield Summand(term, side, is_private)
 

@@ -66,11 +66,17 @@ def _layer(facts: Facts, root: t.Load, row: t.Var) -> tuple[list[_Summand], list
     """Split the sum into one layer and the rest, unless an earlier node ends that layer."""
     dtype = root.value.dtype
     assert dtype is not None
-    terms = [_Summand(*summand) for summand in summands(facts, unfold(facts, root))]
+    # Each Add of a long sum comes here, and is not read again if the whole sum has no taps.
+    without_taps: set[Expr] = facts.remember("sums without taps", set)
+    if root in without_taps:
+        return None
+    opened: set[Expr] = set()
+    terms = [_Summand(*summand) for summand in summands(facts, unfold(facts, root), opened)]
     for summand in terms:
         _read(facts, summand, row, dtype, own_row=False)
     last = next((s for s in reversed(terms) if s.taps), None)
     if last is None:
+        without_taps |= opened
         return None
     features = last.features
     layer = [

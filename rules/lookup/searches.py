@@ -85,7 +85,7 @@ def _lift(
 ) -> ir.Value | None:
     if len({(test.order, test.bound) for test in tests}) != 1:
         return None
-    if kind.get("reach") not in INT32_RANGE:
+    if kind.get("reach", 0) not in INT32_RANGE:
         kind["reach"] = None
     search = Search(tests[0].order, axes, tests[0].bound, **kind)
     return Glue(facts).idiom(

@@ -88,13 +88,18 @@ def test_a_layer_fuses_and_leaves_no_index_machinery(name, form):
         ("subdivide_wrong_child", "coordinate", ""),
         ("conv_row_zero_masked", "indexed", "bounds that its key alone does not decide"),
         ("attention_keys_collide", "keyed", "not an exact floor division"),
-        ("attention_trunc_division", "keyed", "divided by truncation"),
+        ("attention_trunc_division", "keyed", "not an exact floor division"),
     ],
 )
 def test_a_trap_keeps_its_own_indices(name, form, reason):
     _, report = fuse(*exported(f"traps/{name}/dynamo"))
     assert forms(report) == [form]
     assert reason in reasons(report)
+
+
+def test_the_torchscript_exporters_truncation_is_named():
+    _, report = fuse(*exported("traps/attention_trunc_division/script"))
+    assert "divided by truncation" in reasons(report)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_the_split_is_taken_from_the_graph(split):
 
 def test_quads_that_are_needed_too_are_extracted_once():
     fused, _ = fuse(dual_grid(lambda g, quads: [triangles(g, quads), quads]), feeds())
-    assert op_types(fused) == ["Cast", "MeshTopologyExtract", "Gather", "Reshape"], op_types(fused)
+    assert op_types(fused) == ["Cast", "MeshTopologyExtract", "Gather", "Reshape"]
 
 
 def test_rings_that_are_an_input():
