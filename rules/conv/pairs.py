@@ -27,14 +27,14 @@ from companionforge_rewrite.analysis.operators.sorts import INVERSE, unique_behi
 from companionforge_rewrite.analysis.pairs import equalities
 from companionforge_rewrite.analysis.terms import Expr, reads_data, variables
 from companionforge_rewrite.analysis.transform import assume, substitute
-from companionforge_rewrite.analysis.views import sliced_from, unfold, without_views
+from companionforge_rewrite.analysis.views import sliced_from, without_views
 from companionforge_rewrite.registry import FLOATS
 
 from ..lookup.coords import columns_of
 from ..lookup.strides import SPAN, Striding, striding_of
 from .kernel import kernel_weight
 from .strided import fuse_inverse, fuse_strided
-from .sums import float_sum, summands
+from .sums import Summand, float_sum, summands_with
 from .taps import MAX_TAPS, Features
 
 INT64 = ir.DataType.INT64
@@ -104,6 +104,10 @@ def _read(facts: Facts, term: Expr, row: t.Var, out: Expr) -> Pairs | None:
     return Pairs(pair, read, tap, target, features, weight[1], facts.settle(weight[0]))
 
 
+def _is_pairs(term: Pairs | Expr) -> bool:
+    return isinstance(term, Pairs)
+
+
 def pair_sum(op: Any, out: ir.Value) -> ir.Value | None:
     """Products that are scatter-added by pair lists become PairSum(features, weight, bias)."""
     facts = Facts.of(out)
@@ -111,12 +115,16 @@ def pair_sum(op: Any, out: ir.Value) -> ir.Value | None:
     if out.dtype not in FLOATS or len(shape) != 2 or shape[0] == 1 or not isinstance(shape[1], int):
         return None
     row, channel = t.Var("row", shape[0]), variable("out", shape[1])
-    terms = list(summands(facts, unfold(facts, t.Load(out, (row, channel)))))
-    bias = [s.term for s in terms if row not in variables(s.term)]
-    read = [_read(facts, s.term, row, channel) for s in terms if row in variables(s.term)]
-    lists = tuple(pairs for pairs in read if pairs)
+
+    def read(summand: Summand) -> Pairs | Expr:
+        is_bias = row not in variables(summand.term)
+        return (None if is_bias else _read(facts, summand.term, row, channel)) or summand.term
+
+    terms = summands_with(facts, t.Load(out, (row, channel)), read, _is_pairs)
+    lists = tuple(term for term in terms if isinstance(term, Pairs))
+    bias = [term for term in terms if not isinstance(term, Pairs)]
     taps = t.total(t.bounds(pairs.tap_axis)[1] + 1 for pairs in lists)
-    if len(lists) < len(read) or len({pairs.features for pairs in lists}) != 1 or taps == 1:
+    if row in variables(*bias) or len({pairs.features for pairs in lists}) != 1 or taps == 1:
         return None
     glue, features = Glue(facts), lists[0].features
     if not reads_data(features.element):

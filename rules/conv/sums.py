@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import onnx_ir as ir
 
@@ -14,6 +14,8 @@ from companionforge_rewrite.analysis.logic import select
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.views import behind_views, unfold, viewed
 
+T = TypeVar("T")
+
 
 class Summand(NamedTuple):
     term: Expr
@@ -21,7 +23,23 @@ class Summand(NamedTuple):
     is_private: bool
 
 
-def summands(facts: Facts, root: Expr | None, opened: set[Expr] | None = None) -> Iterator[Summand]:
+def summands_with(
+    facts: Facts, root: t.Load, read: Callable[[Summand], T], is_wanted: Callable[[T], object]
+) -> list[T]:
+    """What `read` makes of each term of a sum, or nothing if no term is wanted."""
+    # Each Add of a long sum comes here, and need not be read if the whole sum had nothing.
+    barren: set[Expr] = facts.remember(("barren sums", is_wanted), set)
+    if root in barren:
+        return []
+    opened: set[Expr] = set()
+    terms = [read(summand) for summand in _summands(facts, unfold(facts, root), opened)]
+    if any(map(is_wanted, terms)):
+        return terms
+    barren |= opened
+    return []
+
+
+def _summands(facts: Facts, root: Expr | None, opened: set[Expr]) -> Iterator[Summand]:
     """Open up the Adds that nothing else uses, noting on which side of the last each term lies."""
     root = _as_sum(facts, root)
     if not (isinstance(root, t.Apply) and root.op == "Add"):
@@ -40,8 +58,7 @@ def summands(facts: Facts, root: Expr | None, opened: set[Expr] | None = None) -
         inner = _as_sum(facts, inner)
         if isinstance(inner, t.Apply) and inner.op == "Add":
             pending += [(side, operand) for operand in inner.operands[::-1]]
-            if opened is not None:
-                opened.add(element)
+            opened.add(element)
         else:
             yield Summand(term, side, is_private)
 

@@ -19,11 +19,10 @@ from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import variable
 from companionforge_rewrite.analysis.glue import extents
 from companionforge_rewrite.analysis.terms import Expr
-from companionforge_rewrite.analysis.views import unfold
 from companionforge_rewrite.registry import FLOATS
 
 from .paths import Follower, UnlikeError
-from .sums import float_sum, summands
+from .sums import Summand, float_sum, summands_with
 from .taps import Features, Neighbours, Taps, gathered_taps, own_row_tap
 
 
@@ -48,36 +47,39 @@ class _Summand:
         return {element.value for element in t.find(t.Load, *rows)}
 
 
-def _read(facts: Facts, summand: _Summand, row: t.Var, dtype: ir.DataType, own_row: bool) -> None:
+def _read(
+    facts: Facts, summand: _Summand, row: t.Var, dtype: ir.DataType, own_row: bool
+) -> _Summand:
     if not summand.is_private and row in t.variables(summand.term):
-        return
+        return summand
     try:
         paths = list(Follower(facts, row, dtype).follow(summand.term, own_row=own_row))
         as_taps = own_row_tap if own_row else gathered_taps
         taps = [as_taps(facts, path, row) for path in paths if path.weight is not None]
     except UnlikeError:
-        return
+        return summand
     if len({run.features for run in taps}) <= 1:
         summand.taps, summand.bias = taps, [path.term for path in paths if path.weight is None]
         summand.bias = summand.bias or [0.0]
+    return summand
+
+
+def _has_taps(summand: _Summand) -> bool:
+    return bool(summand.taps)
 
 
 def _layer(facts: Facts, root: t.Load, row: t.Var) -> tuple[list[_Summand], list[_Summand]] | None:
     """Split the sum into one layer and the rest, unless an earlier node ends that layer."""
     dtype = root.value.dtype
     assert dtype is not None
-    # Each Add of a long sum comes here, and is not read again if the whole sum has no taps.
-    without_taps: set[Expr] = facts.remember("sums without taps", set)
-    if root in without_taps:
+
+    def read(summand: Summand) -> _Summand:
+        return _read(facts, _Summand(*summand), row, dtype, own_row=False)
+
+    terms = summands_with(facts, root, read, _has_taps)
+    if not terms:
         return None
-    opened: set[Expr] = set()
-    terms = [_Summand(*summand) for summand in summands(facts, unfold(facts, root), opened)]
-    for summand in terms:
-        _read(facts, summand, row, dtype, own_row=False)
-    last = next((s for s in reversed(terms) if s.taps), None)
-    if last is None:
-        without_taps |= opened
-        return None
+    last = next(filter(_has_taps, reversed(terms)))
     features = last.features
     layer = [
         s
