@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node, check_shape, ops
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import as_given, quotient, unwrap, variable, wrap
+from companionforge_rewrite.analysis.algebra import as_given, quotient, unflatten, unwrap, variable, wrap
 from companionforge_rewrite.analysis.evaluate import can_evaluate
 from companionforge_rewrite.analysis.glue import index_dtype
 from companionforge_rewrite.analysis.logic import at_least_zero
@@ -31,6 +32,7 @@ from .selections import counts_in
 
 INT64 = ir.DataType.INT64
 MAX_EDGES = 64
+MAX_ENTRIES = 2**16
 
 
 class _UnlikeError(Exception):
@@ -38,34 +40,47 @@ class _UnlikeError(Exception):
 
 
 class _Corners:
-    """The list of corners, each of which is entry `slot` of the case of `cell`."""
+    """The list of corners. A mask keeps slots of each cell's case: corners, or whole triangles."""
 
     def __init__(self, facts: Facts, corner: t.Var, key: Expr) -> None:
         self._facts = facts
-        entries = [k for k in t.find(t.Kept, facts.trace(key)) if k.rank == corner]
-        if len(entries) != 1 or corner.extent != facts.sizes.resolve(entries[0].selection.count):
+        entries = t.find(t.Kept, facts.trace(key))
+        counts = {facts.sizes.resolve(entry.selection.count) for entry in entries}
+        count = counts.pop() if len(counts) == 1 else corner.extent
+        width = quotient(corner.extent, count)
+        if not isinstance(width, int) or width * count != corner.extent:
+            raise _UnlikeError
+        kept, self._part = t.Var("kept", count), variable("part", width)
+        self._by_part = {corner: kept * width + self._part}
+        entries = t.find(t.Kept, facts.trace(substitute(key, self._by_part)))
+        if [entry.rank for entry in entries] != [kept]:
             raise _UnlikeError
         self._entry, selection = entries[0], entries[0].selection
         # The mask is a test of a constant table, which shows how many slots a case has.
         tables = [
-            e
+            e.value
             for e in t.find(t.Load, facts.trace(selection.mask))
-            if not e.is_data() and len(e.index) == 2 and t.reads_data(e.index[0])
+            if not e.is_data() and len(e.index) > 1 and t.reads_data(e.index[0])
         ]
-        slots = (facts.shape(tables[0].value) or ())[1] if len(tables) == 1 else None
-        if not isinstance(slots, int):
+        table = facts.constant(tables[0], MAX_ENTRIES) if len(tables) == 1 else None
+        if table is None or table[0].size % width:
             raise _UnlikeError
+        self.table = table.reshape(len(table), -1)
+        is_listed = self.table.reshape(len(table), -1, width) >= 0
+        slots = is_listed.shape[1]
         self.cell = t.Var("cell", quotient(facts.sizes.resolve(selection.place.extent), slots))
         self._slot = t.Var("slot", slots)
-        self.table, self._place = tables[0].value, self.cell * slots + self._slot
+        self._place = self.cell * slots + self._slot
         keep = self._by_slot(substitute(selection.mask, {selection.place: self._place}))
-        match [e for e in t.find(t.Load, keep) if e.value is self.table]:
-            case [t.Load(_, (case, slot)) as listed] if (
-                slot == self._slot and keep == at_least_zero(listed)
-            ):
-                self._listed, self.case = listed, as_given(case, (facts.shape(self.table) or ())[0])
-            case _:
-                raise _UnlikeError
+        tested = next((e for e in t.find(t.Load, keep) if e.value is tables[0]), None)
+        if tested is None or (is_listed != is_listed[..., :1]).any():
+            raise _UnlikeError
+        case, first = tested.index[0], self._slot * width
+        entry = unflatten(first + self._part, table.shape[1:])
+        self._listed = listed = t.Load(tables[0], (case, *entry))
+        if keep not in (at_least_zero(substitute(listed, {self._part: n})) for n in range(width)):
+            raise _UnlikeError
+        self.case = as_given(case, len(table))
         edges = int(listed.high) + 1
         if t.variables(self.case) != {self.cell} or not 1 < edges <= MAX_EDGES:
             raise _UnlikeError
@@ -79,11 +94,13 @@ class _Corners:
     def by_cell_and_edge(self, expr: Expr) -> Expr:
         """A formula for a corner, in terms of its `cell` and `edge` alone."""
         count = self._entry.selection.count
-        expr = self._facts.expand(expr, lambda e: count in counts_in(self._facts, e.value))
+        expr = self._facts.expand(
+            substitute(expr, self._by_part), lambda e: count in counts_in(self._facts, e.value)
+        )
         expr = substitute(
             self._by_slot(substitute(expr, {self._entry: self._place})), {self._listed: self.edge}
         )
-        if not t.variables(expr).isdisjoint((self._slot, self._entry.rank)):
+        if not t.variables(expr).isdisjoint((self._slot, self._part, self._entry.rank)):
             raise MatchFailureError(
                 "a corner's key or point depends on more than its cell and edge"
             )
@@ -127,8 +144,7 @@ def case_table(op: Any, out: ir.Value) -> ir.Value | None:
         or wrap(unwrap(key), INT64) != key
     ):
         raise MatchFailureError("an edge's key is not its cell's key plus a step, in int64", unique)
-    glue, rows = Glue(facts), facts.shape(corners.table) or ()
-    table_axes = [variable(f"table{axis}", size) for axis, size in enumerate(rows)]
+    glue = Glue(facts)
     cases = glue.tensor(corners.case, (corners.cell,), index_dtype(corners.case))
     cell_keys = glue.tensor(unwrap(key) - step, (corners.cell,), INT64)
     dims: dict[str, Any] = {}
@@ -136,7 +152,7 @@ def case_table(op: Any, out: ir.Value) -> ir.Value | None:
     check_shape(dims, cell_keys, ["cells"])
     mesh = ops.case_table_mesh(
         cases,
-        glue.tensor(t.Load(corners.table, tuple(table_axes)), table_axes, INT64),
+        corners.table.astype(np.int64),
         cell_keys,
         glue.tensor(step, (corners.edge,), INT64),
     )
