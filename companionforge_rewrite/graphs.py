@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from companionforge_rewrite.errors import ModelError
+from companionforge_rewrite.errors import ModelError, RuleError
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -78,6 +78,7 @@ def needed_nodes(graph: ir.Graph) -> set[ir.Node]:
 def ancestors(values: Sequence[ir.Value], follow: Callable[[ir.Value], bool]) -> list[ir.Node]:
     """The nodes behind `values`, inputs first, as far back as values pass `follow`."""
     ordered: dict[ir.Node, None] = {}
+    entered: set[ir.Node] = set()
     stack = [(value, False) for value in reversed(values)]
     while stack:
         value, inputs_done = stack.pop()
@@ -86,7 +87,10 @@ def ancestors(values: Sequence[ir.Value], follow: Callable[[ir.Value], bool]) ->
             continue
         if inputs_done:
             ordered[node] = None
+        elif node in entered:
+            raise RuleError(f"a rule made node {node.name!r} depend on its own output")
         else:
+            entered.add(node)
             stack.append((value, True))
             stack += [(source, False) for source in list(reads(node))[::-1]]
     return list(ordered)

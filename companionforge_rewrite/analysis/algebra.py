@@ -134,8 +134,11 @@ def multiply(first: Expr, second: Expr) -> Expr:
     return first * second
 
 
-def unwrap(expr: Expr, bits: int = 0) -> Expr:
-    """Drop the overflows that leave the lowest `bits` bits of a polynomial alone."""
+def unwrap(expr: Expr, bits: int = 32) -> Expr:
+    """Drop the overflows that leave the lowest `bits` bits of a polynomial alone.
+
+    By default those of narrower dtypes stay, since ordinary counts and coords reach them.
+    """
     if not any(isinstance(factor, Wrap) for monomial, _ in monomials(expr) for factor in monomial):
         return expr
     return total(

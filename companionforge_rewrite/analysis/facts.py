@@ -16,6 +16,7 @@ import onnx_ir as ir
 from companionforge_rewrite.analysis import constants
 from companionforge_rewrite.analysis.algebra import variable
 from companionforge_rewrite.analysis.evaluate import can_evaluate, evaluate
+from companionforge_rewrite.analysis.logic import choose
 from companionforge_rewrite.analysis.operators import inferred
 from companionforge_rewrite.analysis.operators.site import (
     DESCRIPTIONS,
@@ -29,6 +30,7 @@ from companionforge_rewrite.analysis.terms import (
     Expr,
     Index,
     Load,
+    Select,
     Sum,
     Term,
     bounds,
@@ -36,6 +38,7 @@ from companionforge_rewrite.analysis.terms import (
     product,
 )
 from companionforge_rewrite.analysis.transform import load, transform
+from companionforge_rewrite.graphs import ancestors, reads
 from companionforge_rewrite.registry import DOMAIN
 
 T = TypeVar("T")
@@ -71,6 +74,7 @@ class Facts:
         self._by_contents: dict[Hashable, ir.Value] = {}
         self._twins: dict[ir.Value, ir.Value] = {}  # equal constants read as the first of them
         self._by_rows: dict[Expr, list[ir.Value]] = {}
+        self.enclosing: dict[ir.Graph, tuple[ir.Node, ...]] = {}  # the Ifs and Loops round a graph
         self.offers: dict[ir.Value, ir.Value] = {}
         self._memory: dict[Hashable, Any] = {}
 
@@ -220,6 +224,16 @@ class Facts:
         )
         return [node for node in users if node.op_type not in ("Shape", "Size")]
 
+    def can_feed(self, source: ir.Value, value: ir.Value) -> bool:
+        """Whether nodes that replace `value` may read `source`: it is in scope, and no cycle."""
+        assert value.graph is not None
+        around = self.enclosing[value.graph]
+        scopes = {None, value.graph, *(node.graph for node in around)}
+        return all(
+            node.graph in scopes and node not in around and value not in reads(node)
+            for node in ancestors([source], lambda _: True)
+        ) and (source.graph in scopes)
+
     def is_private(self, value: ir.Value) -> bool:
         """Whether one node alone needs it."""
         return len(self.consumers(value)) + value.is_graph_output() <= 1
@@ -310,6 +324,8 @@ class Facts:
         if node is not None and self.is_static(value) and (found is None or find(Sum, found)):
             folded = self.remember(("folded", node), lambda: self._fold(node))
             return self.definition(element) if folded else None
+        if isinstance(found, Select) and value.dtype == ir.DataType.BOOL:
+            found = choose(*found.args)
         return None if found is None else self.sizes.resolve(found)
 
     def scattered(self, element: Expr) -> Scattered | None:

@@ -134,7 +134,7 @@ class Glue(Builder):
                 return self.cast(of(operand, natural_dtype(operand)), target)
             case t.Apply(op, result, operands):
                 return self.node(op, *(of(operand, result) for operand in operands))
-        raise MatchFailureError("the indices exist only inside a scatter, not as a tensor")
+        raise MatchFailureError("the graph has these indices only implicitly, not as a tensor")
 
     def _product(
         self, over: t.Var, first: Expr, second: Expr, axes: Index, dtype: ir.DataType

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite import ops
 from companionforge_rewrite.analysis import Facts
-from companionforge_rewrite.graphs import ancestors, reads, subgraphs
+from companionforge_rewrite.graphs import subgraphs
 from companionforge_rewrite.registry import DOMAIN, VERSION
 
 
@@ -27,14 +27,13 @@ class WorkingCopy:
         self.user_value: dict[ir.Value, ir.Value] = {}
         self.anchor: dict[ir.Node, ir.Node] = {}  # the user's node that each one stands in for
         self.replaced: dict[ir.Value, ir.Value] = {}  # the user's values, and what now equals them
-        self._scopes: dict[ir.Graph, tuple[ir.Graph, ...]] = {}  # each graph and those around it
         self._pair(graph, model.graph, ())
         for node in list(self.anchor)[::-1]:
             if all(user.graph is None for value in node.outputs for user in value.consumers()):
                 self._remove_if_unused(node)
 
-    def _pair(self, copy: ir.Graph, original: ir.Graph, around: tuple[ir.Graph, ...]) -> None:
-        self._scopes[copy] = (*around, copy)
+    def _pair(self, copy: ir.Graph, original: ir.Graph, around: tuple[ir.Node, ...]) -> None:
+        self.facts.enclosing[copy] = around
         self.user_value.update(zip(copy.inputs, original.inputs, strict=True))
         self.user_value.update((v, original.initializers[n]) for n, v in copy.initializers.items())
         for value in copy.inputs:
@@ -45,7 +44,7 @@ class WorkingCopy:
             for value in node.outputs:
                 value.const_value = None
             for pair in zip(subgraphs(node), subgraphs(source), strict=True):
-                self._pair(*pair, self._scopes[copy])
+                self._pair(*pair, (*around, node))
 
     def learn(self, graph: ir.Graph | None = None) -> Iterator[ir.Node]:
         """Yield each node once the facts of its outputs are known."""
@@ -94,11 +93,10 @@ class WorkingCopy:
         """Switch to the values that rules have offered, where that makes no cycle."""
         made = []
         for old, new in self.facts.offers.items():
-            node, behind = old.producer(), ancestors([new], lambda _: True)
+            node = old.producer()
             if node is None or node.graph is None or not (old.uses() or old.is_graph_output()):
                 continue
-            graphs = {source.graph for source in behind} - {None, *self._scopes[node.graph]}
-            if not graphs and not any(old in reads(source) for source in behind):
+            if self.facts.can_feed(new, old):
                 made += self.replace(node, [old], [new])
         self.facts.offers.clear()
         return made

@@ -9,9 +9,8 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError, Stage, check_shape, ops, rule
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue
 from companionforge_rewrite.analysis.glue import index_dtype
-from companionforge_rewrite.registry import INTEGERS
 
-from ..lookup.cells import batch_column_of, cells_of, spatial
+from ..lookup.cells import as_divided, batch_column_of, cells_of, spatial
 from ..lookup.coords import columns_of, on_some_coords
 from .grouped import Groups
 
@@ -51,14 +50,11 @@ def coordinate(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) ->
 
 def _windows(facts: Facts, groups: Groups, coords: ir.Value) -> dict[str, Any]:
     cells = {cell.column: cell for cell in cells_of(facts, groups.keys, coords, groups.row)}
-    dtypes = [dtype for dtype in INTEGERS if all(dtype in cell.dtypes for cell in cells.values())]
-    if not dtypes:
-        raise MatchFailureError("the keys are shifted in different dtypes")
     columns = [cells.get(column) for column in range(len(columns_of(facts, coords, 0)))]
     window = [cell.size if cell else 0 for cell in columns]
     batch_column = batch_column_of(window)
     return {
-        "coords": Glue(facts).cast(facts.current(coords), dtypes[0]),
+        "coords": as_divided(facts, coords, cells.values()),
         "batch_column": batch_column,
         "window": spatial(window, batch_column),
         "shift": spatial([cell.shift if cell else 0 for cell in columns], batch_column),

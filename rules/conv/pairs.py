@@ -23,6 +23,7 @@ from companionforge_rewrite import (
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import as_given, variable
+from companionforge_rewrite.analysis.logic import within
 from companionforge_rewrite.analysis.operators.sorts import INVERSE, unique_behind
 from companionforge_rewrite.analysis.pairs import equalities
 from companionforge_rewrite.analysis.terms import Expr, reads_data, variables
@@ -87,6 +88,8 @@ def _read(facts: Facts, term: Expr, row: t.Var, out: Expr) -> Pairs | None:
             rows, weights = sorted(factors, key=lambda factor: out in variables(factor))
         case _:
             return None
+    if not within(target, row.extent):
+        return None  # a slice of a longer result, whose last row may collect what is unwanted
     channel = variable("channel", inner.extent)
     source = _picked(facts, substitute(rows, {inner: channel}), pair, "source")
     weight = _picked(facts, substitute(weights, {inner: channel}), pair, "tap")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from companionforge_rewrite import MatchFailureError
-from companionforge_rewrite.analysis import Facts
+from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import unwrap, wrap
 from companionforge_rewrite.analysis.terms import Expr
@@ -36,6 +36,14 @@ def cells_of(facts: Facts, keys: Sequence[Expr], coords: ir.Value, row: t.Var) -
     if all(cell.size == 1 for cell in cells):
         raise MatchFailureError("the keys are columns of one tensor, with nothing to compute")
     return cells
+
+
+def as_divided(facts: Facts, coords: ir.Value, cells: Collection[Cell]) -> ir.Value:
+    """The coords in a dtype that overflows as the graph's cells do."""
+    for dtype in INTEGERS:
+        if all(dtype in cell.dtypes for cell in cells):
+            return Glue(facts).cast(facts.current(coords), dtype)
+    raise MatchFailureError("the keys are computed in different dtypes")
 
 
 def _cell(key: Expr, columns: Sequence[t.Load]) -> Cell:

@@ -33,7 +33,11 @@ class Search:
     axes: Index
     bound: Expr
     is_count: bool = False
-    reach: int | None = None
+    reach: int | None = None  # the most rows that its steps cover, unless it tests every key
+
+    @property
+    def max_rows(self) -> int | None:
+        return self.reach if self.reach is not None and self.reach in INT32_RANGE else None
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,6 @@ def _lift(
 ) -> ir.Value | None:
     if len({(test.order, test.bound) for test in tests}) != 1:
         return None
-    if kind.get("reach", 0) not in INT32_RANGE:
-        kind["reach"] = None
     search = Search(tests[0].order, axes, tests[0].bound, **kind)
     return Glue(facts).idiom(
         "Search", [search.order], extents(axes), search, (search.bound,), out.dtype

@@ -49,7 +49,7 @@ def _searches(facts: Facts, exprs: Index, stop: ir.Value | None) -> _Readings:
         for wanted, result in readings:
             test = is_zero(facts.trace(sorted_by(row, row) or 0, stop) - wanted)
             if test in tests and substitute(row.index[0], {results[0]: result}) == hit:
-                table = t.Table(hit, (sorted_by(row, hit) or 0,), None, search.reach)
+                table = t.Table(hit, (sorted_by(row, hit) or 0,), None, search.max_rows)
                 yield from ((test, t.Found(table, (wanted,))), (row, t.Row(table, (wanted,))))
 
 

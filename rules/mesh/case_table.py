@@ -14,7 +14,14 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node, check_shape, ops
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import as_given, quotient, unflatten, unwrap, variable, wrap
+from companionforge_rewrite.analysis.algebra import (
+    as_given,
+    quotient,
+    unflatten,
+    unwrap,
+    variable,
+    wrap,
+)
 from companionforge_rewrite.analysis.evaluate import can_evaluate
 from companionforge_rewrite.analysis.glue import index_dtype
 from companionforge_rewrite.analysis.logic import at_least_zero

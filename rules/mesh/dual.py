@@ -63,7 +63,7 @@ def keyed(op: Any, out: ir.Value, flags: ir.Value) -> ir.Value:
 def indexed(op: Any, out: ir.Value, flags: ir.Value) -> ir.Value:
     """Rings that the graph has as a tensor are taken as they are."""
     quads, glue = out.meta["meaning"], Glue(Facts.of(out), flags)
-    table = glue.stack(quads.rings, (quads.row,), index_dtype(*quads.rings))
+    table = glue.stack(quads.guarded_rings(), (quads.row,), index_dtype(*quads.rings))
     return _fuse(glue, out, flags, neighbours=table)
 
 

@@ -12,14 +12,23 @@ from companionforge_rewrite import Stage, StagedRule, any_node, near_miss
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import quotient, unflatten, variable
-from companionforge_rewrite.analysis.logic import all_, at_least_zero, conjuncts, is_fixed, select
+from companionforge_rewrite.analysis.logic import (
+    all_,
+    at_least_zero,
+    conjuncts,
+    is_condition,
+    is_fixed,
+    is_zero,
+    not_,
+    select,
+)
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.transform import substitute, substitution
 from companionforge_rewrite.registry import INTEGERS
 
 from ..lookup.coords import MAX_CANDIDATES, coords_behind
 from ..lookup.tracing import trace_lookups
-from .selections import counts_in, is_last_use, unselect
+from .selections import counts_in, gathering_if, is_last_use, may_fail, unselect
 
 RING = 4
 MAX_CORNERS = 12
@@ -37,6 +46,17 @@ class Quads:
     splits: tuple[tuple[int, ...], ...]
     coords: ir.Value | None  # what the entries are in terms of
     order: str = "voxel"
+
+    def guarded_rings(self) -> tuple[Expr, ...]:
+        """The rings, gathering only for flagged edges, as the original may."""
+        edges = range(len(self.rings) // RING)
+        flags = (
+            self.flags
+            if self.edge == 0
+            else [substitute(self.flags[0], {self.edge: e}) for e in edges]
+        )
+        wanted = [flag if is_condition(flag) else not_(is_zero(flag)) for flag in flags]
+        return tuple(gathering_if(wanted[n // RING], entry) for n, entry in enumerate(self.rings))
 
 
 def _windings(corners: list[Expr]) -> tuple[Expr, list[list[Expr]]]:
@@ -116,10 +136,18 @@ def _read(
             "Filter the faces after they are made.",
             out,
         )
+    # The original may gather only for the edges that an earlier mask has kept.
+    gathering = set(filter(may_fail, conjuncts(flag))) if len(masks) > 1 else set()
+    if len(gathering) > 1:
+        raise near_miss(
+            "several masks in turn gather for the edges that they keep", "Use one mask.", out
+        )
+    plain = all_(set(conjuncts(flag)) - gathering)
+    flag = all_((plain, *(gathering_if(plain, test) for test in gathering)))
     return Quads(
         row,
         edge,
-        (flag if number == 1 else select(flag, number, 0),),
+        (flag if number == 1 else select(flag, gathering_if(flag, number), 0),),
         tuple(substitute(entry, {edge: number}) for number in range(edges) for entry in ring),
         tuple(tuple(map(ring.index, corners)) for corners in lists),
         coords,

@@ -23,7 +23,7 @@ from companionforge_rewrite.analysis.operators.sorts import (
 from companionforge_rewrite.analysis.terms import Index
 from companionforge_rewrite.analysis.views import sliced_from
 
-from ..lookup.cells import batch_column_of, cells_of, spatial
+from ..lookup.cells import as_divided, batch_column_of, cells_of, spatial
 from ..lookup.coords import columns_of, on_some_coords
 from .segments import Segments
 
@@ -92,7 +92,8 @@ def coordinate(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
         sizes = [cell.size for cell in cells]
         batch_column = batch_column_of(sizes)
         factor = spatial(sizes, batch_column)
-        return {"coords": facts.current(coords), "batch_column": batch_column, "factor": factor}
+        voxels = as_divided(facts, coords, cells)
+        return {"coords": voxels, "batch_column": batch_column, "factor": factor}
 
     return grouping.fuse(out, features, **on_some_coords(facts, grouping.keys, coarse_voxels))
 

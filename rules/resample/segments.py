@@ -13,6 +13,7 @@ from companionforge_rewrite import Stage, StagedRule, any_node, near_miss, ops
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import unwrap, variable
+from companionforge_rewrite.analysis.logic import within
 from companionforge_rewrite.analysis.operators.sorts import (
     COUNTS,
     INVERSE,
@@ -23,7 +24,7 @@ from companionforge_rewrite.analysis.pairs import equalities
 from companionforge_rewrite.analysis.terms import Expr, variables
 from companionforge_rewrite.analysis.transform import substitute
 from companionforge_rewrite.analysis.views import behind_views, sliced_from, unfold
-from companionforge_rewrite.registry import FLOATS
+from companionforge_rewrite.registry import FLOATS, INTEGERS
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def _scatter(facts: Facts, element: Expr, group: t.Var) -> _Scatter | None:
         return None
     row = t.Var("row", found.row.extent)
     parent, update = (substitute(e, {found.row: row}) for e in (pairs[0][0], found.update))
+    if not within(parent, group.extent):
+        return None  # a slice of a longer result, whose last row may collect what is unwanted
     return _Scatter(found.reduction, found.base, row, parent, update)
 
 
@@ -76,6 +79,7 @@ def _count(facts: Facts, term: Expr, total: _Scatter, group: t.Var) -> tuple[flo
         ones = _scatter(facts, term, group)
         if ones is not None:
             is_count = ones.reduction == "add" and ones.update == 1 and ones.row == total.row
+            is_count &= term.value.dtype in (*FLOATS, *INTEGERS, ir.DataType.DOUBLE)
             is_known = not isinstance(ones.base, t.Term) and _same_groups(facts, total, ones)
             return (ones.base, 0) if is_count and is_known else None  # type: ignore[return-value]
         term = unfold(facts, term) or 0
@@ -112,8 +116,18 @@ def _mean(facts: Facts, total: _Scatter, divisor: Expr, group: t.Var) -> Segment
 
 def _sum_or_max(facts: Facts, scatter: _Scatter, group: t.Var, out: ir.Value) -> Segments | None:
     segments = Segments(scatter.row, scatter.parent, "sum", 0.0)
+    if scatter.reduction == "add" and scatter.base == 0:
+        return segments
     if scatter.reduction != "max":
-        return segments if scatter.reduction == "add" and scatter.base == 0 else None
+        if unique_behind(facts.trace(scatter.parent), INVERSE) is None or t.reads_data(
+            scatter.base
+        ):
+            return None
+        raise near_miss(
+            "the groups are neither summed from zero, averaged nor reduced to their maximum",
+            "Add any start afterwards, and write a minimum as `-max(-x)`.",
+            out,
+        )
     assert out.dtype is not None
     lowest, start, empty = float(ml_dtypes.finfo(out.dtype.numpy()).min), scatter.base, scatter.base
     # `include_self=False` exports as first lowering every group that has a row.

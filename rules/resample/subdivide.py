@@ -142,7 +142,7 @@ def _explain_tiling(facts: Facts, copy: Copy) -> None:
     if _all_children(facts, interleaved):
         reason = "the rows alone are tiled, so children get the wrong parent's features"
     elif any(is_coords(facts, value) for value in facts.with_rows(copy.row.extent)):
-        reason = "the children are listed one offset after another, not one parent after another"
+        reason = "the rows are tiled, so a voxel's children, if these are such, are not adjacent"
     else:
         return
     raise near_miss(
@@ -156,9 +156,10 @@ def row_repeat(op: Any, out: ir.Value) -> ir.Value | None:
     for copy in copies_behind(facts, out):
         _explain_tiling(facts, copy)
         repeat = _Repeat.of(facts, copy)
-        if repeat and (
-            children := facts.remember(repeat, functools.partial(_all_children, facts, repeat))
-        ):
+        if repeat is None:
+            continue
+        proven = facts.remember(repeat, functools.partial(_all_children, facts, repeat))
+        if children := [c for c in proven if facts.can_feed(facts.current(c.coords), out)]:
             glue = Glue(facts)
             mask = repeat.place.selection.mask if isinstance(repeat.place, t.Kept) else 0
             reads = (t.Load(children[0].coords, (0, 0)), mask)
