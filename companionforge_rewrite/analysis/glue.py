@@ -114,6 +114,11 @@ class Glue(Builder):
                 return self.node("Mod", of(dividend), of(divisor))
             case t.Quotient(dividend, divisor) if _fit(dividend, dividend - divisor):
                 return self.node("Div", of(dividend - t.Remainder(dividend, divisor)), of(divisor))
+            case t.Quotient(dividend, divisor) if _fit(dividend):
+                # Div truncates, which rounds a negative quotient up.
+                rough = self.node("Div", of(dividend), of(divisor))
+                is_high = self.node("Less", of(dividend), self.node("Mul", rough, of(divisor)))
+                return self.node("Sub", rough, self.cast(is_high, INT64))
             case t.Select(condition, then, otherwise):
                 arms = INT64 if dtype == BOOL else dtype
                 return self.node("Where", of(condition, BOOL), of(then, arms), of(otherwise, arms))

@@ -50,6 +50,15 @@ def variadic_sum(op: Any, out: ir.Value) -> Any:
     return functools.reduce(op.Add, node_of(out).inputs)
 
 
+@rule("canonical.cast_like", Stage.CANONICALISE, any_node("CastLike"))
+def cast_like(op: Any, out: ir.Value) -> Any:
+    """CastLike(x, y) = Cast(x), which has no use for y"""
+    node = node_of(out)
+    if out.dtype is None or node.attributes:
+        return None
+    return op.Cast(node.inputs[0], to=int(out.dtype))
+
+
 @rule("canonical.dropout", Stage.CANONICALISE, any_node("Dropout"))
 def dropout(op: Any, out: ir.Value) -> Any:
     """Dropout(x) = x, outside training"""
@@ -91,4 +100,4 @@ def constant_if(op: Any, out: ir.Value) -> Any:
     return results[0]
 
 
-RULES = [gemm, clip, variadic_sum, dropout, compress, constant_if]
+RULES = [gemm, clip, variadic_sum, cast_like, dropout, compress, constant_if]

@@ -59,7 +59,10 @@ def _picked(facts: Facts, element: Expr, pair: t.Var, name: str) -> tuple[Expr, 
     while (
         isinstance(element, t.Load) and pair in element.variables and not reads_data(*element.index)
     ):
-        element = facts.definition(element) or 0
+        earlier = facts.definition(element)
+        if not isinstance(earlier, t.Load):
+            break  # each row is a pair, as where a strided convolution has one parent
+        element = earlier
     if not isinstance(element, t.Load):
         return None
     parts = (t.polynomial({m: 1}) for digit in element.index for m, _ in t.monomials(digit))
@@ -100,7 +103,9 @@ def _read(facts: Facts, term: Expr, row: t.Var, out: Expr) -> Pairs | None:
         or variables(source[0]) != variables(source[1], channel)
     ):
         return None
-    if t.bounds(weight[1])[1] >= MAX_TAPS or (pair is row and weight[1] == 0):
+    if t.bounds(weight[1])[1] >= MAX_TAPS or (
+        weight[1] == 0 and (pair is row or source[2] is pair)
+    ):
         return None
     features = Features(sliced_from(facts, facts.settle(source[0])), source[1], channel)
     read, tap, target = (without_views(facts, pick) for pick in (source[2], weight[2], target))

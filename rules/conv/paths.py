@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
 from companionforge_rewrite import near_miss
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import variable
-from companionforge_rewrite.analysis.logic import all_, not_, select
+from companionforge_rewrite.analysis.algebra import divide_evenly, position, unwrap, variable
+from companionforge_rewrite.analysis.logic import all_, not_, select, within
 from companionforge_rewrite.analysis.terms import Expr, find, reads_data, variables
 from companionforge_rewrite.analysis.transform import substitute
 from companionforge_rewrite.analysis.views import as_choice, behind_views, unfold
@@ -40,7 +41,7 @@ class Path:
         )
         return replace(self.substituted({var: formula}), summed=summed)
 
-    def substituted(self, mapping: Mapping[t.Var, Expr]) -> Path:
+    def substituted(self, mapping: Mapping[Any, Expr]) -> Path:
         weight = None if self.weight is None else substitute(self.weight, mapping)
         term, guard = substitute(self.term, mapping), substitute(self.guard, mapping)
         return replace(self, term=term, guard=guard, weight=weight)
@@ -152,6 +153,29 @@ class Follower:
                 raise UnlikeError
         return found
 
+    def _split_pick(self, path: Path) -> Path | None:
+        """Take apart a pick of `row * taps + tap`, as from products made before the gather."""
+
+        def is_arithmetic(element: t.Load) -> bool:
+            node = element.value.producer()
+            return (
+                node is not None
+                and node.op_type in ("Add", "Mul")
+                and not taps.isdisjoint(element.variables)
+            )
+
+        taps = set(path.summed)
+        for part in find(t.Remainder, path.term):
+            pick, count = part.args
+            if isinstance(pick, t.Position) and isinstance(count, int):
+                row, tap = divide_evenly(
+                    unwrap(self._facts.expand(pick.operand, is_arithmetic)), count
+                )
+                rows, spare = divide_evenly(pick.size, count)
+                if spare == 0 and within(tap, count):
+                    return path.substituted({pick: position(row, rows) * count + tap})
+        return None
+
     def _product(self, path: Path, first: Expr, second: Expr) -> Path:
         for factor, other in ((first, second), (second, first)):
             match as_choice(self._facts, factor):
@@ -165,6 +189,8 @@ class Follower:
         for weight, other in ((second, first), (first, second)):
             if path.weight is None and path.summed and self._row not in variables(weight):
                 return replace(path, term=other, weight=weight)
+        if path.weight is None and (split := self._split_pick(path)):
+            return split
         raise UnlikeError
 
     def _pieces(self, path: Path, condition: Expr) -> list[Path]:
