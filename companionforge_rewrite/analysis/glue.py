@@ -114,10 +114,12 @@ class Glue(Builder):
                 return self.node("Mod", of(dividend), of(divisor))
             case t.Quotient(dividend, divisor) if _fit(dividend, dividend - divisor):
                 return self.node("Div", of(dividend - t.Remainder(dividend, divisor)), of(divisor))
-            case t.Quotient(dividend, divisor) if _fit(dividend):
+            case t.Quotient(dividend, divisor) if _fit(dividend) or _fit(-dividend):
                 # Div truncates, which rounds a negative quotient up.
-                rough = self.node("Div", of(dividend), of(divisor))
-                is_high = self.node("Less", of(dividend), self.node("Mul", rough, of(divisor)))
+                sign, beyond = (1, "Less") if _fit(dividend) else (-1, "Greater")
+                top, bottom = of(sign * dividend), of(sign * divisor)
+                rough = self.node("Div", top, bottom)
+                is_high = self.node(beyond, top, self.node("Mul", rough, bottom))
                 return self.node("Sub", rough, self.cast(is_high, INT64))
             case t.Select(condition, then, otherwise):
                 arms = INT64 if dtype == BOOL else dtype

@@ -154,7 +154,7 @@ class Follower:
         return found
 
     def _split_pick(self, path: Path) -> Path | None:
-        """Take apart a pick of `row * taps + tap`, as from products made before the gather."""
+        """Tell the tap from the row in a pick of products that were made before the gather."""
 
         def is_arithmetic(element: t.Load) -> bool:
             node = element.value.producer()
@@ -164,6 +164,10 @@ class Follower:
                 and not taps.isdisjoint(element.variables)
             )
 
+        for place in find(t.Position, path.term):
+            plain = self._facts.trace(place)
+            if self._row in place.variables - variables(plain):
+                return path.substituted({place: plain})
         taps = set(path.summed)
         for part in find(t.Remainder, path.term):
             pick, count = part.args

@@ -150,3 +150,33 @@ def test_two_rows_in_one_slot_are_an_error():
     feed["coords"][9] = feed["coords"][2]
     with pytest.raises(cf.InputError, match="row 9 repeats"):
         cf.create_session(model).run(None, feed)
+
+
+def padded_windows(*, marks_empty=False, masked_axis=1):
+    """Each voxel goes to its own slot of a 3 x 3 x 3 window."""
+    g, feats, coords = s.start(INT64)
+    window = s.linear_key(g, g.Div(coords, (1, 3, 3, 3)), (2, 2, 2, 2))
+    slot = s.linear_key(g, g.Mod(coords, (1, 3, 3, 3)), (1, 3, 3, 3))
+    places = g.Concat(g.Unsqueeze(window, [1]), g.Unsqueeze(slot, [1]), axis=1)
+    rows = g.ScatterND(g.Expand(0.0, [16, 27, 4]), places, feats)
+    marks = g.Expand(not marks_empty, g.Shape(window))
+    mask = g.Unsqueeze(g.ScatterND(g.Expand(marks_empty, [16, 27]), places, marks), [masked_axis])
+    q, k, v = (g.MatMul(rows, g.weight(4, 4)) for _ in range(3))
+    scores = g.MatMul(q, g.Transpose(k, perm=[0, 2, 1]))
+    masked = g.Where(mask, -1e9, scores) if marks_empty else g.Where(mask, scores, -1e9)
+    return g.model(g.GatherND(g.MatMul(g.Softmax(masked), v), places))
+
+
+@pytest.mark.parametrize("marks_empty", [False, True])
+def test_padded_windows_refuse_two_rows_in_a_slot(marks_empty):
+    feed = voxels(dtype=np.int64)
+    fused, report = fuse(padded_windows(marks_empty=marks_empty), [feed])
+    assert forms(report) == ["keyed"]
+    feed["coords"][1] = feed["coords"][0]
+    with pytest.raises(cf.InputError, match="slot"):
+        cf.create_session(fused).run(None, feed)
+
+
+def test_padding_must_be_hidden_among_the_keys():
+    _, report = fuse(padded_windows(masked_axis=2), [voxels(dtype=np.int64)])
+    assert "not proven to hide exactly the empty slots" in reasons(report)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import spellings as s
-from building import BOOL, INT64, Graph, exported, forms, fuse, op_types, reasons, voxels
+from building import BOOL, FLOAT, INT64, Graph, exported, forms, fuse, op_types, reasons, voxels
 
 import companionforge_rewrite as cf
 
@@ -69,3 +69,35 @@ def test_cells_that_disagree_on_a_vertex_give_the_last_ones():
     model, (feed, *_) = exported("mesh/marching_cubes/dynamo")
     noise = np.random.default_rng(0).normal(size=feed["sdf"].shape).astype(np.float32)
     assert forms(fuse(model, [feed | {"sdf": noise}])[1]) == ["case_table"]
+
+
+def test_an_edge_with_no_flag_is_not_looked_up():
+    g, _, coords = s.start(INT64)
+    flagged = g.Transpose(g.NonZero(g.input("flags", BOOL, ["n", 3])))
+    wanted = g.GatherND(g.Add(g.Unsqueeze(coords, [1, 2]), RINGS), flagged)
+    rings = g.GatherND(g.input("grid", INT64, list(s.GRID)), wanted)
+    quads = g.Compress(rings, s.every(g, g.GreaterOrEqual(rings, 0)), axis=0)
+    feed = feeds()[0] | {"grid": np.full(s.GRID, -1)}
+    feed["flags"] &= (feed["coords"][:, None, None] + RINGS < s.GRID).all((2, 3))
+    feed["grid"][tuple(feed["coords"].T)] = np.arange(len(feed["coords"]))
+    assert forms(fuse(g.model(triangles(g, quads)), [feed])[1]) == ["dual_indexed"]
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_a_case_table_of_whole_triangles(is_ragged):
+    random = np.random.default_rng(0)
+    table = random.integers(12, size=(16, 2, 3))
+    table[random.random((16, 2)) < 0.4] = -1
+    table[:, 0, 2] = -1 if is_ragged else table[:, 0, 2]
+    g = Graph()
+    cases, keys = (g.input(name, INT64, ["n"]) for name in ("cases", "keys"))
+    listed = g.Gather(table, cases)
+    kept = g.NonZero(g.GreaterOrEqual(g.Gather(listed, 0, axis=2), 0))
+    edges = g.GatherND(listed, g.Transpose(kept))
+    cell_keys = g.Unsqueeze(g.Gather(keys, g.Gather(kept, 0)), [1])
+    corners = g.Reshape(g.Add(cell_keys, edges), [-1])
+    welded, _, faces = g.Unique(corners, outputs=3)
+    points = g.ScatterElements(g.Expand(0.0, g.Shape(welded)), faces, g.Cast(corners, to=FLOAT))
+    feed = {"cases": random.integers(16, size=50), "keys": np.arange(50) * 3}
+    _, report = fuse(g.model(points, g.Reshape(faces, [-1, 3])), [feed])
+    assert forms(report) == ([] if is_ragged else ["case_table"])

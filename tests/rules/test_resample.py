@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import spellings as s
-from building import FLOAT, INT64, Graph, forms, fuse, op_types, reasons, run_original, voxels
+from building import BOOL, INT32, FLOAT, INT64, Graph, forms, fuse, op_types, reasons, run_original, voxels
 
 import companionforge_rewrite as cf
 
@@ -179,3 +179,94 @@ def test_a_mask_by_compress_on_two_branches():
     )
     assert forms(report) == ["masked", "masked"]
     assert "Compress" not in op_types(fused)
+
+
+@pytest.mark.parametrize("lowest", [0, -1])
+def test_a_spare_last_group_that_is_sliced_off_may_collect_rows(lowest):
+    g, feats, _ = s.start()
+    layer = (feats, g.input("parents", INT64, ["n"]), g.constant(11))
+    total, count = (g.Slice(step(g, *layer), [0], [10], [0]) for step in (scatter, counted))
+    parents = np.random.default_rng(0).integers(lowest, lowest + 11, 150)
+    _, report = fuse(g.model(g.Div(total, g.Max(count, 1.0))), [FEEDS[0] | {"parents": parents}])
+    assert forms(report) == ["indexed"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shift", "form"),
+    [(np.uint8, -3, "keyed"), (np.int16, 2**15 - 3, "keyed"), (np.int32, 2**31 - 3, "coordinate")],
+)
+def test_coords_that_overflow_a_narrow_cast_are_grouped_as_before(dtype, shift, form):
+    g, feats, coords = s.start(INT64)
+    coarse, parents, _ = group(g, g.Cast(coords, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))))
+    feed = voxels(dtype=np.int64)
+    feed["coords"][:, 1] += shift
+    _, report = fuse(g.model(scatter(g, feats, parents, g.rows(coarse)), coarse), [feed])
+    assert forms(report) == [form]
+
+
+def test_a_count_that_overflows_is_no_mean():
+    g, feats, _ = s.start()
+    parents, groups = g.input("parents", INT64, ["n"]), g.constant(2)
+    ones = g.Expand(np.array(1, np.uint8), g.Concat(g.Shape(feats, end=1), [1], axis=0))
+    count = scatter(g, ones, parents, groups, start=np.array(0, np.uint8), channels=1)
+    mean = g.Div(scatter(g, feats, parents, groups), g.Cast(count, to=FLOAT))
+    fused, _ = fuse(g.model(mean), [FEEDS[1] | {"parents": (np.arange(400) < 300) * 1}])
+    assert "Div" in op_types(fused)
+
+
+def test_a_minimum_is_left_with_a_reason():
+    g, feats, coords = s.start()
+    coarse, parents, _ = group(g, coords)
+    _, report = fuse(g.model(scatter(g, feats, parents, g.rows(coarse), "min", math.inf)), FEEDS)
+    assert "neither summed from zero" in reasons(report)
+
+
+def test_groups_as_runs_of_sorted_keys():
+    g, feats, coords = s.start(INT64)
+    keys = s.linear_key(g, s.floor_div(g, coords, (1, 2, 2, 2)), s.GRID)
+    ordered, order = g.TopK(keys, g.Shape(keys), largest=0, outputs=2)
+    changes = g.Not(g.Equal(g.Slice(ordered, [1], [2**62]), g.Slice(ordered, [0], [-1])))
+    runs = g.CumSum(g.Concat([0], g.Cast(changes, to=INT64), axis=0), 0)
+    pooled = scatter(g, g.Gather(feats, order), runs, g.Add(g.Gather(runs, -1), 1))
+    _, report = fuse(g.model(pooled), [voxels(dtype=np.int64)])
+    assert report.counts == {"SparseDownsample": 1}
+
+
+def branch():
+    body = Graph()
+    body.graph.opset_imports.clear()
+    return body
+
+
+def subdivided(g, feats, coords):
+    return subdivision(g, feats, coords, CORNERS, (1, 2, 2, 2))
+
+
+CHOICES = [FEEDS[0] | {"choice": np.array(choice)} for choice in (True, False)]
+
+
+def test_each_branch_subdivides_its_own_coords():
+    g, feats, coords = s.start()
+    first, second = (
+        body.returning(*subdivided(body, *(getattr(body, op)(x) for x in (feats, coords))))
+        for body, op in ((branch(), "Abs"), (branch(), "Neg"))
+    )
+    choice = g.input("choice", BOOL, [])
+    outputs = g.If(choice, then_branch=first, else_branch=second, outputs=2)
+    assert forms(fuse(g.model(*outputs), CHOICES)[1]) == ["coordinate", "coordinate"]
+
+
+def test_coords_inside_a_branch_cannot_serve_rows_outside():
+    g, feats, coords = s.start()
+    first, second = (
+        body.returning(subdivided(body, feats, body.Neg(coords))[1]) for body in (branch(), branch())
+    )
+    children = g.If(g.input("choice", BOOL, []), then_branch=first, else_branch=second)
+    assert not fuse(g.model(subdivided(g, feats, coords)[0], children), CHOICES)[1].layers
+
+
+def test_coords_that_depend_on_the_repeated_rows_make_no_cycle():
+    g, feats, coords = s.start()
+    rows = g.Reshape(g.Tile(feats, [1, 8]), [-1, 4])
+    moved = g.Add(coords, g.Cast(g.ReduceMax(g.Relu(rows), [0]), to=INT32))
+    assert not fuse(g.model(rows, subdivided(g, feats, moved)[1]), FEEDS)[1].layers
