@@ -31,24 +31,26 @@ def shell(count: int) -> tuple[npt.NDArray[np.int32], int]:
     return np.argwhere(np.abs(distance - radius)[None] < 1).astype(np.int32), side
 
 
-def _keys(coords: Tensor, side: int) -> Tensor:
+def keys_of(coords: Tensor, side: int) -> Tensor:
     return (coords * torch.tensor([side**3, side**2, side, 1])).sum(-1)
 
 
-def _row_grid(keys: Tensor, side: int) -> Tensor:
+def row_grid(keys: Tensor, side: int) -> Tensor:
     return torch.full((side**3,), -1).scatter(0, keys, torch.arange(keys.shape[0]))
 
 
 def padded_lookup(coords: Tensor, side: int) -> Tensor:
     """The cheapest plain lookup: a grid with a margin needs no bounds checks."""
-    keys = _keys(coords.long() + torch.tensor([0, 1, 1, 1]), side + 2)
-    return _row_grid(keys, side + 2)[keys[:, None] + _keys(OFFSETS, side + 2)]
+    keys = keys_of(coords.long() + torch.tensor([0, 1, 1, 1]), side + 2)
+    return row_grid(keys, side + 2)[keys[:, None] + keys_of(OFFSETS, side + 2)]
 
 
 def checked_lookup(coords: Tensor, side: int) -> Tensor:
     wanted = coords.long()[:, None] + OFFSETS
     inside = ((wanted >= 0) & (wanted < side)).all(-1)
-    found = _row_grid(_keys(coords.long(), side), side)[torch.where(inside, _keys(wanted, side), 0)]
+    found = row_grid(keys_of(coords.long(), side), side)[
+        torch.where(inside, keys_of(wanted, side), 0)
+    ]
     return torch.where(inside, found, -1)
 
 
@@ -69,7 +71,7 @@ class MaskedAttention(nn.Module):
     """Attention within windows of 8 x 8 x 8, by an N x N mask."""
 
     def forward(self, qkv: Tensor, coords: Tensor) -> Tensor:
-        window = _keys(coords.long() // torch.tensor([1, 8, 8, 8]), 64)
+        window = keys_of(coords.long() // torch.tensor([1, 8, 8, 8]), 64)
         q, k, v = qkv[None].permute(2, 0, 3, 1, 4)
         out = functional.scaled_dot_product_attention(q, k, v, window[:, None] == window[None])
         return out[0].transpose(0, 1)
@@ -98,7 +100,7 @@ def export(module: nn.Module, feed: Feed, *, optimize: bool = True) -> onnx.Mode
             module.eval(),
             tuple(map(torch.from_numpy, feed.values())),
             input_names=list(feed),
-            dynamic_shapes=[{0: "voxels"}] * len(feed),
+            dynamic_shapes=[{0: "fine" if name == "fine" else "voxels"} for name in feed],
             opset_version=23,
             optimize=optimize,
             verbose=False,

@@ -277,8 +277,8 @@ class Facts:
 
     def _count(self, value: ir.Value) -> float:
         shape = self.shape(value)
-        count = None if shape is None else product(shape)
-        return count if isinstance(count, int) else math.inf
+        sizes = [size for size in shape or () if isinstance(size, int)]
+        return math.prod(sizes) if shape == tuple(sizes) else math.inf
 
     def items(self, value: ir.Value) -> Index | None:
         """The elements of a short tensor, such as a shape, traced back to their sources."""

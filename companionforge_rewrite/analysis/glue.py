@@ -9,11 +9,18 @@ import onnx_ir as ir
 from onnxscript.rewriter._basics import MatchFailureError
 
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import as_given, flatten, remainder, variable
+from companionforge_rewrite.analysis.algebra import (
+    as_given,
+    flatten,
+    maximum,
+    minimum,
+    remainder,
+    variable,
+)
 from companionforge_rewrite.analysis.builder import Builder
 from companionforge_rewrite.analysis.evaluate import as_int64, can_evaluate, evaluate, static_shape
 from companionforge_rewrite.analysis.facts import Facts
-from companionforge_rewrite.analysis.logic import at_least_zero, is_condition, select
+from companionforge_rewrite.analysis.logic import at_least_zero, is_condition, select, within
 from companionforge_rewrite.analysis.slicing import runs_of, take
 from companionforge_rewrite.analysis.terms import Expr, Index
 
@@ -178,6 +185,7 @@ class Glue(Builder):
                 value.const_value.numpy, value.const_value.dtype, self.shape(value)
             )
         shape = self.shape(value)
+        index = tuple(map(self._inside, index, shape))
         if (runs := runs_of(index, shape)) is not None:
             return take(self, value, runs, axes)
         for number, digit in enumerate(index):
@@ -193,6 +201,12 @@ class Glue(Builder):
                     return self.node("Gather", source, picks, axis=axes.index(next(iter(own))))
         places = self._build(flatten(index, shape), axes, INT64)
         return self.node("Gather", self.reshape(value, [t.product(shape)]), places)
+
+    def _inside(self, digit: Expr, size: Expr) -> Expr:
+        """A formula may read past an end where a condition discards the result. Nodes may not."""
+        if t.reads_data(digit) or within(self.facts.sizes.resolve(digit), size):
+            return digit
+        return maximum(minimum(digit, size - 1), 0) if t.variables(digit) else digit
 
     def _size(self, size: t.Size) -> ir.Value:
         owner = next((value for value in self._near if size in self.shape(value)), None)

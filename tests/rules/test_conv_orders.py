@@ -92,3 +92,16 @@ def test_a_match_of_all_keys_by_argmax():
     repeated = FEEDS[0] | {"coords": FEEDS[0]["coords"] // 2}
     model = g.model(s.one_product(g, s.masked_rows(g, feats, table)))
     assert fuse(model, [*FEEDS, repeated])[1].counts == {"SparseConv3D": 1}
+
+
+def test_a_tap_may_list_only_the_first_rows():
+    g, feats, _ = s.start(INT64)
+    total = g.Expand(0.0, g.Concat(g.Shape(feats, end=1), [5], axis=0))
+    for name, rows in (("all", "n"), ("first", 20)):
+        column = g.input(name, INT64, [rows])
+        listed = g.Transpose(g.NonZero(g.GreaterOrEqual(column, 0)))
+        products = g.MatMul(g.Gather(feats, g.GatherND(column, listed)), g.weight(4, 5))
+        total = g.ScatterND(total, listed, products, reduction="add")
+    column = np.random.default_rng(0).integers(-1, 150, 150)
+    _, report = fuse(g.model(total), [FEEDS[0] | {"all": column, "first": column[:20]}])
+    assert forms(report) == ["indexed"]

@@ -63,7 +63,7 @@ def _reduce(site: Site) -> Tensor:
     x, given = site[0], site.integers("axes", 1)
     every = [] if site.attribute("noop_with_empty_axes") else range(x.rank)
     axes = sorted(map(x.axis, given or every))
-    shown = [a for a in range(x.rank) if site.attribute("keepdims", 1) or a not in axes]
+    shown = [a for a in range(x.rank) if site.attribute("keepdims", 1) == 1 or a not in axes]
 
     def element(index: Index) -> Expr | None:
         def item(at: Index) -> Expr:
