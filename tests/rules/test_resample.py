@@ -5,7 +5,19 @@ import numpy as np
 import onnx
 import pytest
 import spellings as s
-from building import BOOL, INT32, FLOAT, INT64, Graph, forms, fuse, op_types, reasons, run_original, voxels
+from building import (
+    BOOL,
+    FLOAT,
+    INT32,
+    INT64,
+    Graph,
+    forms,
+    fuse,
+    op_types,
+    reasons,
+    run_original,
+    voxels,
+)
 
 import companionforge_rewrite as cf
 
@@ -197,7 +209,9 @@ def test_a_spare_last_group_that_is_sliced_off_may_collect_rows(lowest):
 )
 def test_coords_that_overflow_a_narrow_cast_are_grouped_as_before(dtype, shift, form):
     g, feats, coords = s.start(INT64)
-    coarse, parents, _ = group(g, g.Cast(coords, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))))
+    coarse, parents, _ = group(
+        g, g.Cast(coords, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    )
     feed = voxels(dtype=np.int64)
     feed["coords"][:, 1] += shift
     _, report = fuse(g.model(scatter(g, feats, parents, g.rows(coarse)), coarse), [feed])
@@ -259,7 +273,8 @@ def test_each_branch_subdivides_its_own_coords():
 def test_coords_inside_a_branch_cannot_serve_rows_outside():
     g, feats, coords = s.start()
     first, second = (
-        body.returning(subdivided(body, feats, body.Neg(coords))[1]) for body in (branch(), branch())
+        body.returning(subdivided(body, feats, body.Neg(coords))[1])
+        for body in (branch(), branch())
     )
     children = g.If(g.input("choice", BOOL, []), then_branch=first, else_branch=second)
     assert not fuse(g.model(subdivided(g, feats, coords)[0], children), CHOICES)[1].layers
