@@ -4,7 +4,14 @@ from onnxscript.rewriter._basics import MatchFailureError
 
 from companionforge_rewrite import helpers, ops
 from companionforge_rewrite.api import FusionPass, apply_fusion_rules, optimize, optimize_file
-from companionforge_rewrite.engine.rule import Stage, StagedRule, any_node, near_miss, rule
+from companionforge_rewrite.engine.rule import (
+    Stage,
+    StagedRule,
+    any_node,
+    near_miss,
+    rule,
+    rule_per_op,
+)
 from companionforge_rewrite.errors import (
     CheckError,
     CompanionforgeError,
@@ -47,4 +54,5 @@ __all__ = [
     "optimize_file",
     "register_kernels",
     "rule",
+    "rule_per_op",
 ]

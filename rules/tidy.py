@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import Stage, StagedRule, any_node
+from companionforge_rewrite import Stage, StagedRule, any_node, ops, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis.algebra import variable
 from companionforge_rewrite.analysis.terms import Found, Load, find
@@ -32,8 +32,7 @@ def layout(op: Any, out: ir.Value) -> ir.Value | None:
         return None
     merged = Glue(facts).tensor(element, axes, out.dtype)
     # A layout that takes an index for each element is cheaper as the steps that it was.
-    added = ancestors([merged], lambda value: value.graph is None)
-    return None if any(node.op_type == "Range" for node in added) else merged
+    return None if any(node.op_type == "Range" for node in ops.nodes_of(merged)) else merged
 
 
 def shape(op: Any, out: ir.Value) -> ir.Value | None:
@@ -83,14 +82,8 @@ def _feeds_fused_op(facts: Facts, value: ir.Value) -> bool:
 _LAYOUT_OPS = ("Flatten", "Gather", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 RULES = [
-    *(
-        StagedRule(f"tidy.layout.{op.lower()}", Stage.TIDY, any_node(op), layout)
-        for op in _LAYOUT_OPS
-    ),
-    *(
-        StagedRule(f"tidy.{op.lower()}", Stage.TIDY, any_node(op), shape)
-        for op in ("Shape", "Size")
-    ),
+    *rule_per_op("tidy.layout", Stage.TIDY, _LAYOUT_OPS, layout),
+    *rule_per_op("tidy", Stage.TIDY, ("Shape", "Size"), shape),
     StagedRule("tidy.slice_update.direct", Stage.TIDY, any_node("ScatterND"), slice_update),
     StagedRule("tidy.slice_update.transposed", Stage.TIDY, _transposed_scatter, slice_update),
 ]

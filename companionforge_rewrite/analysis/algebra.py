@@ -64,6 +64,18 @@ def variable(name: str, extent: Expr) -> Expr:
     return 0 if extent == 1 else Var(name, extent)
 
 
+def extents(axes: Sequence[Expr]) -> Index:
+    return tuple(axis.extent if isinstance(axis, Var) else 1 for axis in axes)
+
+
+def summands(expr: Expr) -> list[Expr]:
+    return [polynomial({monomial: count}) for monomial, count in monomials(expr)]
+
+
+def constant_part(expr: Expr) -> int:
+    return dict(monomials(expr)).get((), 0)
+
+
 def divide_evenly(expr: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """Split `expr` into `whole * divisor + rest`, taking the summands that `divisor` divides."""
     if len(monomials(divisor)) != 1:

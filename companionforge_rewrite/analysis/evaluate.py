@@ -10,14 +10,14 @@ import numpy as np
 import numpy.typing as npt
 
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import FLOAT_OPS
+from companionforge_rewrite.analysis.algebra import FLOAT_OPS, extents
 from companionforge_rewrite.analysis.terms import Expr
 
 
 def static_shape(axes: Sequence[Expr]) -> tuple[int, ...] | None:
     """The extents of these variables, if all are numbers."""
-    extents = tuple(axis.extent if isinstance(axis, t.Var) else 1 for axis in axes)
-    return extents if all(isinstance(e, int) for e in extents) else None  # type: ignore[return-value]
+    sizes = extents(axes)
+    return sizes if all(isinstance(size, int) for size in sizes) else None  # type: ignore[return-value]
 
 
 def can_evaluate(expr: Expr) -> bool:

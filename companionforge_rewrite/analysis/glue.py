@@ -11,6 +11,7 @@ from onnxscript.rewriter._basics import MatchFailureError
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import (
     as_given,
+    extents,
     flatten,
     maximum,
     minimum,
@@ -25,10 +26,6 @@ from companionforge_rewrite.analysis.slicing import runs_of, take
 from companionforge_rewrite.analysis.terms import Expr, Index
 
 BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
-
-
-def extents(axes: Sequence[Expr]) -> Index:
-    return tuple(axis.extent if isinstance(axis, t.Var) else 1 for axis in axes)
 
 
 class Glue(Builder):

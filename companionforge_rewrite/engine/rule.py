@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import onnx_ir as ir
@@ -58,6 +58,13 @@ def any_node(op_type: str, domain: str = "") -> Rewrite:
     return lambda op: getattr(op, op_type)(
         _domain=domain, _allow_other_inputs=True, _outputs=["out"]
     )
+
+
+def rule_per_op(
+    name: str, stage: Stage, op_types: Iterable[str], rewrite: Rewrite
+) -> list[StagedRule]:
+    """One rewrite for each op that an idiom may end in, as `name.op`."""
+    return [StagedRule(f"{name}.{op.lower()}", stage, any_node(op), rewrite) for op in op_types]
 
 
 def root_of(rewrite_rule: RewriteRule) -> ir.OperatorIdentifier | None:

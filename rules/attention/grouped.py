@@ -11,8 +11,8 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError, near_miss
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import flatten
-from companionforge_rewrite.analysis.glue import extents, natural_dtype
+from companionforge_rewrite.analysis.algebra import constant_part, extents, flatten
+from companionforge_rewrite.analysis.glue import natural_dtype
 from companionforge_rewrite.analysis.operators.sorts import ranked_by
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.registry import FLOATS
@@ -88,7 +88,7 @@ def grouped_attention(
 def _unranked(facts: Facts, key: Expr) -> Index:
     """A window's rank among the windows tells them apart no better than its key, which is free."""
     rank = facts.trace(key)
-    return ranked_by(facts, rank - dict(t.monomials(rank)).get((), 0)) or (key,)
+    return ranked_by(facts, rank - constant_part(rank)) or (key,)
 
 
 def _count(axes: Sequence[Expr]) -> Expr:

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import Stage, StagedRule, any_node, near_miss
+from companionforge_rewrite import Stage, near_miss, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis.logic import all_
 from companionforge_rewrite.analysis.pairs import equalities
@@ -57,7 +57,4 @@ def masked(op: Any, out: ir.Value) -> ir.Value | None:
     return Glue(facts).like(out, result, attention.out.index)
 
 
-RULES = [
-    StagedRule(f"attention.masked.{op.lower()}", Stage.LIFT, any_node(op), masked)
-    for op in ("MatMul", "Einsum")
-]
+RULES = rule_per_op("attention.masked", Stage.LIFT, ("MatMul", "Einsum"), masked)

@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import Stage, StagedRule, any_node
+from companionforge_rewrite import Stage, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.operators.sorts import (
@@ -64,19 +64,21 @@ def rearranged(op: Any, out: ir.Value) -> ir.Value | None:
     axes = facts.axes(out, "j") or ()  # apart from the attention's own
     if out.dtype is None or not out.dtype.is_floating_point() or facts.is_static(out):
         return None
-    for row in (axis for axis in axes if isinstance(axis, t.Var)):
-        formula = _follow_rows(facts, t.Load(out, axes), from_start=True)
-        sources = [e for e in t.find(t.Load, formula) if e.is_data() and e.value.dtype in FLOATS]
-        if len(sources) != 1 or not reads_data(*sources[0].index):
-            return None
-        picks = [digit for digit in sources[0].index if reads_data(digit)]
-        if variables(*picks) == {row} and (
-            attention := read_attention(facts, sources[0].value, needs_mask=False)
-        ):
-            result = _on_first_rows(facts, attention, sources[0], row)
-            if result is not None:
-                return Glue(facts).like(out, substitute(formula, {sources[0]: result}), axes)
-    return None
+    if not variables(*axes):
+        return None
+    formula = _follow_rows(facts, t.Load(out, axes), from_start=True)
+    sources = [e for e in t.find(t.Load, formula) if e.is_data() and e.value.dtype in FLOATS]
+    if len(sources) != 1:
+        return None
+    (source,) = sources
+    rows = list(variables(*filter(reads_data, source.index)))
+    if len(rows) != 1 or rows[0] not in axes:
+        return None
+    attention = read_attention(facts, source.value, needs_mask=False)
+    result = _on_first_rows(facts, attention, source, rows[0]) if attention else None
+    if result is None:
+        return None
+    return Glue(facts).like(out, substitute(formula, {source: result}), axes)
 
 
 def _on_first_rows(facts: Facts, attention: Attention, element: t.Load, row: t.Var) -> Expr | None:
@@ -143,7 +145,4 @@ def _plain(facts: Facts, key: Expr) -> Expr:
 
 _LAST_OPS = ("Gather", "GatherND", "GatherElements", "ScatterND", "ScatterElements")
 
-RULES = [
-    StagedRule(f"attention.rearranged.{op.lower()}", Stage.LIFT, any_node(op), rearranged)
-    for op in _LAST_OPS
-]
+RULES = rule_per_op("attention.rearranged", Stage.LIFT, _LAST_OPS, rearranged)

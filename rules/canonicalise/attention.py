@@ -13,6 +13,8 @@ from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis.algebra import quotient
 from companionforge_rewrite.analysis.terms import Size, find
 
+from .primitives import node_of, optional_inputs
+
 _PLAIN = {"is_causal": 0, "softcap": 0, "left_window_size": -1, "right_window_size": -1}
 _UNDERSTOOD = {"scale", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode", "softmax_precision"}
 
@@ -24,9 +26,8 @@ def _attention(op: Any, q: Any, k: Any, v: Any) -> Any:
 @rule("canonical.attention", Stage.CANONICALISE, _attention)
 def attention(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) -> Any:
     """Attention(q, k, v, mask) = Softmax(scale * q @ k.T + mask) @ v"""
-    node, glue = out.producer(), Glue(Facts.of(out), q, k)
-    assert node is not None
-    mask = (*node.inputs, None)[3]
+    node, glue = node_of(out), Glue(Facts.of(out), q, k)
+    mask = optional_inputs(node, 4)[3]
     if (
         any(node.inputs[4:])
         or q.dtype is None

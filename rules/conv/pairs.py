@@ -14,11 +14,10 @@ import onnx_ir as ir
 from companionforge_rewrite import (
     MatchFailureError,
     Stage,
-    StagedRule,
-    any_node,
     check_shape,
     ops,
     rule,
+    rule_per_op,
 )
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue
 from companionforge_rewrite.analysis import terms as t
@@ -52,6 +51,10 @@ class Pairs:
     features: Features
     tap_axis: Expr
     weight: Expr
+
+    @property
+    def tap_count(self) -> Expr:
+        return t.bounds(self.tap_axis)[1] + 1
 
 
 def _picked(facts: Facts, element: Expr, pair: t.Var, name: str) -> tuple[Expr, Expr, Expr] | None:
@@ -131,7 +134,7 @@ def pair_sum(op: Any, out: ir.Value) -> ir.Value | None:
     terms = summands_with(facts, t.Load(out, (row, channel)), read, _is_pairs)
     lists = tuple(term for term in terms if isinstance(term, Pairs))
     bias = [term for term in terms if not isinstance(term, Pairs)]
-    taps = t.total(t.bounds(pairs.tap_axis)[1] + 1 for pairs in lists)
+    taps = t.total(pairs.tap_count for pairs in lists)
     if row in variables(*bias) or len({pairs.features for pairs in lists}) != 1 or taps == 1:
         return None
     glue, features = Glue(facts), lists[0].features
@@ -161,9 +164,7 @@ def _striding(facts: Facts, pairs: Pairs, coarse: Expr, fine: Expr) -> Striding 
         return None
     striding = striding_of(facts, unique)
     place, taps = t.Kept(striding.selection, pairs.pair), len(striding.offsets)
-    is_whole = (
-        pairs.pair.extent == striding.selection.count and t.bounds(pairs.tap_axis)[1] + 1 == taps
-    )
+    is_whole = pairs.pair.extent == striding.selection.count and pairs.tap_count == taps
     if not is_whole or tuple(
         assume([], facts.trace(e)) for e in (fine, pairs.tap)
     ) != striding.row_and_tap(place):
@@ -207,7 +208,7 @@ def indexed(
         return glue.concat([glue.tensor(entry, (p.pair,), INT64) for entry, p in columns], 0)
 
     rows, out_rows = glue.shape(features)[0], glue.shape(out)[0]
-    firsts = [t.total(t.bounds(p.tap_axis)[1] + 1 for p in lists[:n]) for n in range(len(lists))]
+    firsts = [t.total(p.tap_count for p in lists[:n]) for n in range(len(lists))]
     return ops.sparse_conv3d(
         features,
         kernel_weight(glue, weight),
@@ -222,10 +223,7 @@ def indexed(
 _LAST_OPS = ("Add", "Einsum", "Gather", "GatherND", "ScatterND", "ScatterElements", "Squeeze")
 
 RULES = [
-    *(
-        StagedRule(f"conv.pair_sum.{op.lower()}", Stage.LIFT, any_node(op), pair_sum)
-        for op in _LAST_OPS
-    ),
+    *rule_per_op("conv.pair_sum", Stage.LIFT, _LAST_OPS, pair_sum),
     strided,
     indexed,
 ]

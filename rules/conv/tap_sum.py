@@ -13,11 +13,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import Stage, StagedRule, any_node, near_miss
+from companionforge_rewrite import Stage, near_miss, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import variable
-from companionforge_rewrite.analysis.glue import extents
+from companionforge_rewrite.analysis.algebra import extents, variable
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.registry import FLOATS
 
@@ -184,6 +183,4 @@ _LAST_OPS = (
     "GatherND",
 )
 
-RULES = [
-    StagedRule(f"conv.tap_sum.{op.lower()}", Stage.LIFT, any_node(op), tap_sum) for op in _LAST_OPS
-]
+RULES = rule_per_op("conv.tap_sum", Stage.LIFT, _LAST_OPS, tap_sum)

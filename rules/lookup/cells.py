@@ -10,7 +10,7 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import unwrap, wrap
+from companionforge_rewrite.analysis.algebra import constant_part, unwrap, wrap
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.registry import INT32_RANGE, INTEGERS
 
@@ -47,7 +47,7 @@ def as_divided(facts: Facts, coords: ir.Value, cells: Collection[Cell]) -> ir.Va
 
 
 def _cell(key: Expr, columns: Sequence[t.Load]) -> Cell:
-    constant = dict(t.monomials(key)).get((), 0)
+    constant = constant_part(key)
     cell = key - constant
     dividend, size = cell.args if isinstance(cell, t.Quotient) else (cell, 1)
     for column, element in enumerate(columns):

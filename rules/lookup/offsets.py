@@ -12,6 +12,7 @@ from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.terms import Index
 
+from .cells import spatial
 from .grid import Grid
 from .probes import Probes, trace_probes
 
@@ -58,4 +59,4 @@ def without_batch(
     if not still or batch_column not in (None, *still):
         raise MatchFailureError("the offsets move along four columns")
     column = still[0] if batch_column is None else batch_column
-    return column, [(*offset[:column], *offset[column + 1 :]) for offset in offsets]
+    return column, [tuple(spatial(offset, column)) for offset in offsets]

@@ -55,8 +55,6 @@ def trace_probes(
     table = only_table([present for present, _ in traced])
     keys = facts.sizes.resolve(table.row.extent)
     enough = {run.rows: keys + t.Size("spare", 0) for run in runs if run.rows not in (None, keys)}
-    if not all(isinstance(rows, t.Size | t.Maximum) for rows in enough):
-        return table, traced
-    return table, [
-        tuple(map(substitution(enough), probe)) for probe in traced
-    ] if enough else traced
+    if enough and all(isinstance(rows, t.Size | t.Maximum) for rows in enough):
+        traced = [tuple(map(substitution(enough), probe)) for probe in traced]
+    return table, traced

@@ -15,8 +15,7 @@ import onnx_ir as ir
 from companionforge_rewrite import Stage, any_node, rule
 from companionforge_rewrite.analysis import Facts, Glue, Source
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import minimum, position, quotient, wrap
-from companionforge_rewrite.analysis.glue import extents
+from companionforge_rewrite.analysis.algebra import extents, minimum, position, quotient, wrap
 from companionforge_rewrite.analysis.logic import not_
 from companionforge_rewrite.analysis.operators.sorts import is_permutation, sorted_by
 from companionforge_rewrite.analysis.terms import Expr, Index

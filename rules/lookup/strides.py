@@ -17,7 +17,13 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import quotient, unflatten, variable
+from companionforge_rewrite.analysis.algebra import (
+    constant_part,
+    quotient,
+    summands,
+    unflatten,
+    variable,
+)
 from companionforge_rewrite.analysis.evaluate import can_evaluate, evaluate
 from companionforge_rewrite.analysis.logic import all_, conjuncts
 from companionforge_rewrite.analysis.operators.sorts import is_sorted
@@ -155,7 +161,7 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
 
 def _axes(keep: Expr, key: Expr, values: list[t.Var]) -> tuple[list[_Axis], int]:
     """One tap's axes, and the key of site zero."""
-    parts = [t.polynomial(dict([summand])) for summand in t.monomials(key)]
+    parts = summands(key)
     for part in (*conjuncts(keep), *parts):
         if (
             len(t.variables(part)) > 1
@@ -171,7 +177,7 @@ def _axes(keep: Expr, key: Expr, values: list[t.Var]) -> tuple[list[_Axis], int]
         )
         for value in values
     ]
-    return axes, sum(axis.key_start for axis in axes) + dict(t.monomials(key)).get((), 0)
+    return axes, sum(axis.key_start for axis in axes) + constant_part(key)
 
 
 def _axis(keep: Expr, key: Expr, value: t.Var) -> _Axis:

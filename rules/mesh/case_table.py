@@ -11,12 +11,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError, Stage, StagedRule, any_node, check_shape, ops
+from companionforge_rewrite import (
+    MatchFailureError,
+    Stage,
+    check_shape,
+    ops,
+    rule_per_op,
+)
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import (
     as_given,
     quotient,
+    summands,
     unflatten,
     unwrap,
     variable,
@@ -143,7 +150,7 @@ def case_table(op: Any, out: ir.Value) -> ir.Value | None:
     key = corners.by_cell_and_edge(keys[0])
     point = corners.by_cell_and_edge(substitute(written.update, {t.Row(table, (vertex,)): corner}))
 
-    parts = [t.polynomial(dict([summand])) for summand in t.monomials(unwrap(key))]
+    parts = summands(unwrap(key))
     step = t.total(part for part in parts if corners.edge in t.variables(part))
     if (
         not can_evaluate(step)
@@ -170,7 +177,4 @@ def case_table(op: Any, out: ir.Value) -> ir.Value | None:
     return glue.like(out, substitute(point, {corners.cell: cell, corners.edge: edge}), axes)
 
 
-RULES = [
-    StagedRule(f"mesh.case_table.{op.lower()}", Stage.FUSE, any_node(op), case_table)
-    for op in ("ScatterND", "ScatterElements")
-]
+RULES = rule_per_op("mesh.case_table", Stage.FUSE, ("ScatterND", "ScatterElements"), case_table)

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import Stage, StagedRule, any_node, near_miss
+from companionforge_rewrite import Stage, near_miss, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import quotient, unflatten, variable
@@ -148,7 +148,7 @@ def _read(
         row,
         edge,
         (flag if number == 1 else select(flag, gathering_if(flag, number), 0),),
-        tuple(substitute(entry, {edge: number}) for number in range(edges) for entry in ring),
+        tuple(substitute(entry, {edge: n}) for n in range(edges) for entry in ring),
         tuple(tuple(map(ring.index, corners)) for corners in lists),
         coords,
     )
@@ -225,6 +225,4 @@ def dual_quads(op: Any, out: ir.Value) -> ir.Value | None:
 
 _LAST_OPS = ("Concat", "Flatten", "Gather", "GatherND", "Reshape", "Where")
 
-RULES = [
-    StagedRule(f"mesh.quads.{op.lower()}", Stage.LIFT, any_node(op), dual_quads) for op in _LAST_OPS
-]
+RULES = rule_per_op("mesh.quads", Stage.LIFT, _LAST_OPS, dual_quads)

@@ -9,10 +9,10 @@ from typing import Any
 import ml_dtypes
 import onnx_ir as ir
 
-from companionforge_rewrite import Stage, StagedRule, any_node, near_miss, ops
+from companionforge_rewrite import Stage, near_miss, ops, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import unwrap, variable
+from companionforge_rewrite.analysis.algebra import constant_part, unwrap, variable
 from companionforge_rewrite.analysis.logic import within
 from companionforge_rewrite.analysis.operators.sorts import (
     COUNTS,
@@ -95,7 +95,7 @@ def _count(facts: Facts, term: Expr, total: _Scatter, group: t.Var) -> tuple[flo
             found = _count(facts, inner, total, group)
             return found and (found[0] + extra, found[1] + extra)
         case t.Poly() | t.Wrap():
-            extra = dict(t.monomials(plain := unwrap(term))).get((), 0)
+            extra = constant_part(plain := unwrap(term))
             found = _count(facts, plain - extra, total, group) if extra else None
             return found and (found[0] + extra, found[1] + extra)
     return None
@@ -205,7 +205,6 @@ def segment_reduce(op: Any, out: ir.Value) -> ir.Value | None:
     return glue.idiom("SegmentReduce", [features], shape, segments, (segments.parent,))
 
 
-RULES = [
-    StagedRule(f"downsample.segments.{op.lower()}", Stage.LIFT, any_node(op), segment_reduce)
-    for op in ("Div", "ScatterND", "ScatterElements")
-]
+RULES = rule_per_op(
+    "downsample.segments", Stage.LIFT, ("Div", "ScatterND", "ScatterElements"), segment_reduce
+)

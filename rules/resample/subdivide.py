@@ -10,12 +10,11 @@ import onnx_ir as ir
 
 from companionforge_rewrite import (
     Stage,
-    StagedRule,
-    any_node,
     check_shape,
     near_miss,
     ops,
     rule,
+    rule_per_op,
 )
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue, Source
 from companionforge_rewrite.analysis import terms as t
@@ -217,9 +216,6 @@ def coordinate(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
 _LAST_OPS = ("Flatten", "Gather", "GatherElements", "GatherND", "Reshape", "Tile")
 
 RULES = [
-    *(
-        StagedRule(f"subdivide.repeat.{op.lower()}", Stage.LIFT, any_node(op), row_repeat)
-        for op in _LAST_OPS
-    ),
+    *rule_per_op("subdivide.repeat", Stage.LIFT, _LAST_OPS, row_repeat),
     coordinate,
 ]

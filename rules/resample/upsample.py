@@ -9,11 +9,10 @@ import onnx_ir as ir
 from companionforge_rewrite import (
     MatchFailureError,
     Stage,
-    StagedRule,
-    any_node,
     check_shape,
     ops,
     rule,
+    rule_per_op,
 )
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue
 from companionforge_rewrite.analysis import terms as t
@@ -159,10 +158,7 @@ def indexed(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
 _LAST_OPS = ("Gather", "GatherND", "GatherElements", "Mul", "Transpose", "Where")
 
 RULES = [
-    *(
-        StagedRule(f"upsample.copy.{op.lower()}", Stage.LIFT, any_node(op), row_copy)
-        for op in _LAST_OPS
-    ),
+    *rule_per_op("upsample.copy", Stage.LIFT, _LAST_OPS, row_copy),
     coordinate,
     indexed,
 ]

@@ -153,7 +153,7 @@ def _bits(site: Site) -> Tensor:
 
 @describes("Where")
 def _where(site: Site) -> Tensor:
-    return _map(site, site[1].dtype, choose if site[1].dtype == BOOL else select)
+    return _map(site, site[1].dtype, select)
 
 
 @describes("Cast", "CastLike")
