@@ -24,6 +24,7 @@ from companionforge_rewrite.analysis.operators.sorts import (
 )
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.analysis.transform import substitute, transform
+from companionforge_rewrite.registry import INTEGERS
 
 from .reading import Attention
 from .scores import Mask
@@ -77,7 +78,9 @@ class Padding:
 
     def _number(self, digits: Sequence[Expr], grid: Index) -> Expr:
         def in_range(term: t.Term) -> Expr | None:
-            is_guard = isinstance(term, t.Position | t.Wrap) and t.find(t.Unsorted, term)
+            # A count of rows may overflow a narrow dtype, so that Wrap stays.
+            is_wide = isinstance(term, t.Wrap) and term.dtype in INTEGERS
+            is_guard = (is_wide or isinstance(term, t.Position)) and t.find(t.Unsorted, term)
             return term.args[0] if self.is_counted and is_guard else None
 
         return flatten([transform(digit, {}, in_range) for digit in digits], grid)

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import spellings as s
 from building import FLOAT, INT64, exported, forms, fuse, op_types, reasons, voxels
@@ -180,3 +181,20 @@ def test_padded_windows_refuse_two_rows_in_a_slot(marks_empty):
 def test_padding_must_be_hidden_among_the_keys():
     _, report = fuse(padded_windows(masked_axis=2), [voxels(dtype=np.int64)])
     assert "not proven to hide exactly the empty slots" in reasons(report)
+
+
+def test_slots_that_overflow_a_narrow_cast_are_not_counted():
+    proto, (feed, *_) = exported("attention/sort_pad_unsort/dynamo")
+    model = ir.from_proto(proto)
+    scatter = next(node for node in model.graph if node.op_type == "ScatterND")
+    window, slot = scatter.inputs[1].producer().inputs
+    narrow = ir.node("Cast", [slot], {"to": ir.DataType.UINT8})
+    wide = ir.node("Cast", narrow.outputs, {"to": INT64})
+    places = ir.node("Concat", [window, *wide.outputs], {"axis": -1})
+    for number, node in enumerate((narrow, wide, places)):
+        node.outputs[0].name = f"narrowed_{number}"
+    model.graph.insert_before(scatter, [narrow, wide, places])
+    scatter.replace_input_with(1, places.outputs[0])
+    one_window = feed | {"coords": 0 * feed["coords"]}
+    assert len(one_window["coords"]) > 256
+    assert not fuse(ir.to_proto(model), [one_window])[1].layers
