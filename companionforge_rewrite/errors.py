@@ -27,3 +27,7 @@ class InputError(CompanionforgeError, ValueError):
 
 class RuntimeUnavailableError(CompanionforgeError, RuntimeError):
     """This installation cannot run fused models."""
+
+
+class ExportError(CompanionforgeError, RuntimeError):
+    """A PyTorch module cannot be exported, or its export gives other results."""

@@ -7,7 +7,7 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -106,8 +106,13 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def save(model: ir.Model, path: Path, *, external: bool) -> None:
-    """Write a model that stands alone in its folder. Its tensors are unusable afterwards."""
+def save(
+    model: ir.Model, path: Path, *, external: bool, check: Callable[[Path], None] | None = None
+) -> None:
+    """Write a model that stands alone in its folder. Its tensors are unusable afterwards.
+
+    `check` is given a draft in a scratch folder, and keeps it from being saved by raising.
+    """
     size = sum(
         value.const_value.nbytes for value in _initializers(model) if value.const_value is not None
     )
@@ -128,6 +133,9 @@ def save(model: ir.Model, path: Path, *, external: bool) -> None:
         data = draft.with_name(f"{draft.name}.data")
         home = _write_weights(weights, data) if weights else None
         onnx.save(ir.to_proto(model), draft)
+        data = data.rename(data.with_name(home.name)) if home else data
+        if check:
+            check(draft)
         if home is not None and not home.exists():
             _flush(data)
             data.rename(home)

@@ -19,10 +19,12 @@ from companionforge_rewrite.graphs import ancestors
 
 __all__ = [
     "Downsampled",
+    "Patches",
     "Resampled",
     "Topology",
     "case_table_mesh",
     "dual_grid_mesh",
+    "dual_marching_mesh",
     "nodes_of",
     "segment_reduce",
     "sparse_conv3d",
@@ -31,6 +33,7 @@ __all__ = [
     "sparse_upsample",
     "sparse_window_attention",
     "strided_conv3d",
+    "strided_pool",
 ]
 
 Tensor = ir.Value | ir.TensorProtocol | npt.ArrayLike
@@ -58,6 +61,14 @@ class Topology(NamedTuple):
     faces: ir.Value
     voxels: ir.Value
     edges: ir.Value
+
+
+class Patches(NamedTuple):
+    """Quads, and for each vertex a description of its patch and the corners of its cell."""
+
+    quads: ir.Value
+    patches: ir.Value
+    corners: ir.Value
 
 
 def sparse_conv3d(
@@ -158,6 +169,26 @@ def sparse_downsample(
     return Downsampled(*_build("SparseDownsample", locals())[:4])
 
 
+def strided_pool(
+    features: ir.Value,
+    *,
+    coords: Tensor,
+    kernel: Ints,
+    stride: Ints,
+    out_shape: Ints,
+    reduction: Reduction | None = None,
+    batch_column: int | None = None,
+    dilation: Ints | None = None,
+    padding: Ints | None = None,
+    sort_order: Ints | None = None,
+    lower: Ints | None = None,
+    upper: Ints | None = None,
+    name: str | None = None,
+) -> Resampled:
+    """The form of SparseDownsample that has the sites of a strided convolution."""
+    return Resampled(*_build("SparseDownsample", locals(), "strided")[:2])
+
+
 def segment_reduce(
     features: ir.Value,
     parents: Tensor,
@@ -234,6 +265,19 @@ def case_table_mesh(
 ) -> Topology:
     """A MeshTopologyExtract that looks up each cell's triangles, and welds their corners."""
     return Topology(*_build("MeshTopologyExtract", locals())[:3])
+
+
+def dual_marching_mesh(
+    cell_keys: ir.Value,
+    corner_keys: Tensor,
+    inside: Tensor,
+    touches: Tensor,
+    strides: Tensor,
+    *,
+    name: str | None = None,
+) -> Patches:
+    """A MeshTopologyExtract that does dual marching cubes round the corners that are inside."""
+    return Patches(*_build("MeshTopologyExtract", locals())[:3])
 
 
 def nodes_of(*outputs: ir.Value) -> list[ir.Node]:

@@ -12,6 +12,18 @@ import companionforge_rewrite as cf
 
 TESTDATA = Path(__file__).parents[1] / "testdata"
 FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "INT64", "BOOL"))
+INDEX_OPS = {
+    "Attention",
+    "CumSum",
+    "If",
+    "Loop",
+    "NonZero",
+    "ScatterElements",
+    "ScatterND",
+    "Softmax",
+    "TopK",
+    "Unique",
+}
 
 
 class Graph:

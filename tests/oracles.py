@@ -211,3 +211,56 @@ def marching_cubes(cases, table, keys, steps):
     welded, faces = unique([key for key, _, _ in corners])
     last = {key: (cell, edge) for key, cell, edge in corners}
     return faces, [last[key][0] for key in welded], [last[key][1] for key in welded]
+
+
+def dual_marching_cubes(inside, cells):
+    """Quads, and each vertex's cell and edges. `inside` and `cells` are sets of grid points."""
+    corners = [(k & 1, k >> 1 & 1, k >> 2) for k in range(8)]
+    ends = [(0, 1), (1, 5), (4, 5), (0, 4), (2, 3), (3, 7), (6, 7), (2, 6)]
+    ends += [(0, 2), (1, 3), (5, 7), (4, 6)]
+
+    def moved(point, step, sign=1):
+        return tuple(a + sign * b for a, b in zip(point, step, strict=True))
+
+    def pieces(members, reach):
+        """Corners, grouped by paths of steps along at most `reach` axes."""
+        groups = []
+        for k in members:
+            near = [g for g in groups if any((k ^ other).bit_count() <= reach for other in g)]
+            groups = [g for g in groups if g not in near] + [{k}.union(*near)]
+        return groups
+
+    def loops(marked):
+        """A patch parts one piece of the marked corners from one piece of the others."""
+        borders = (
+            [e for e, (a, b) in enumerate(ends) if {a, b} & own and {a, b} & other]
+            for own in pieces(marked, 1)
+            for other in pieces(set(range(8)) - marked, 2)
+        )
+        return sorted(filter(None, borders))
+
+    def marked(cell):
+        return {k for k in range(8) if moved(cell, corners[k]) in inside}
+
+    def across(cell):
+        """The next cell, if just one face is cut twice, and most corners are inside."""
+        own, found = marked(cell), []
+        for axis, side in itertools.product(range(3), range(2)):
+            face = [k for k in own if corners[k][axis] == side]
+            if len(face) == 2 and (face[0] ^ face[1]).bit_count() == 2:
+                found.append(moved(cell, corners[1 << axis], 2 * side - 1))
+        return found[0] if len(found) == 1 and len(own) > 4 else None
+
+    patches, vertex = [], {}
+    for cell in sorted(cells):
+        is_flipped = across(cell) in cells and across(across(cell))
+        for edges in loops(set(range(8)) - marked(cell) if is_flipped else marked(cell)):
+            vertex |= {(cell, ends[edge]): len(patches) for edge in edges}
+            patches.append((cell, edges))
+    quads = []
+    for cell in sorted(cells):
+        for axis, ring in enumerate([(4, 0, 2, 6), (5, 1, 0, 4), (2, 0, 1, 3)]):
+            quad = [vertex.get((moved(cell, corners[k], -1), (k, k + 2**axis))) for k in ring]
+            if None not in quad:
+                quads.append(quad if cell in inside else quad[::-1])
+    return np.array(quads, np.int64).reshape(-1, 4), patches

@@ -60,6 +60,14 @@ def all_(conditions: Iterable[Expr]) -> Expr:
             if not isinstance(part, Term):
                 return 0
             parts.add(part)
+    # `a and (a or b)` is `a`.
+    parts -= {
+        part
+        for part in parts
+        if isinstance(part, Not)
+        and isinstance(part.operand, All)
+        and not parts.isdisjoint(map(not_, part.operand.conditions))
+    }
     if len(parts) < 2:
         return parts.pop() if parts else 1
     return All(tuple(sorted(parts, key=lambda part: part.serial)))

@@ -17,7 +17,7 @@ from companionforge_rewrite.kernels.halves import widen
 from companionforge_rewrite.kernels.indices import checked
 from companionforge_rewrite.kernels.jit import NO_FAULT, Array
 from companionforge_rewrite.kernels.neighbours import Neighbours, Search, by_coords, by_keys
-from companionforge_rewrite.kernels.sites import active_sites
+from companionforge_rewrite.kernels.sites import active_sites, padding_of
 from companionforge_rewrite.kernels.voxels import Triple, as_columns, check_limits
 
 _WEIGHT_INPUT = 1
@@ -62,13 +62,11 @@ def coordinate(call: Call, features: Array, weight: Array, bias: Array, coords: 
 
 
 def strided(call: Call, features: Array, weight: Array, bias: Array, coords: Array) -> None:
-    attributes, kernel = call.attributes, weight.shape[1:4]
-    check_limits("coords", coords, attributes)
-    padding = _padding(kernel, attributes["dilation"], attributes["padding"])
-    sites = active_sites(coords, kernel, padding, attributes)
-    origins = sites * _stride(call)
-    neighbours = by_coords(coords, origins, _offsets(call, weight), attributes["batch_column"])
-    _convolve(call, features, bias, neighbours)
+    sites = active_sites(coords, weight.shape[1:4], call.attributes).coords
+    origins, batch_column = sites * _stride(call), call.attributes["batch_column"]
+    _convolve(
+        call, features, bias, by_coords(coords, origins, _offsets(call, weight), batch_column)
+    )
     call.output(1, sites.shape)[:] = sites
     call.count(2, len(sites))
 
@@ -116,14 +114,10 @@ def _offsets(call: Call, weight: Array) -> Array:
     )
 
 
-def _padding(kernel: Triple, dilation: Triple, padding: Triple | None) -> Triple:
-    return padding or tuple(k // 2 * d for k, d in zip(kernel, dilation, strict=True))
-
-
 @functools.lru_cache
 def _tap_offsets(
     kernel: Triple, dilation: Triple, padding: Triple | None, batch_column: int
 ) -> Array:
     """What each tap adds to a row of coords."""
-    offsets = np.argwhere(np.ones(kernel)) * dilation - _padding(kernel, dilation, padding)
+    offsets = np.argwhere(np.ones(kernel)) * dilation - padding_of(kernel, dilation, padding)
     return as_columns(tuple(offsets.flat), batch_column)

@@ -19,6 +19,7 @@ from companionforge_rewrite.kernels.simd import (
     prefetch_row,
     store,
 )
+from companionforge_rewrite.kernels.sites import active_sites
 from companionforge_rewrite.kernels.sorting import number_groups, sorted_groups
 from companionforge_rewrite.kernels.voxels import coarsen
 
@@ -48,6 +49,24 @@ def keyed(call: Call, features: Array, keys: Array) -> None:
 def coordinate(call: Call, features: Array, coords: Array) -> None:
     cells = coarsen(coords, call.attributes["batch_column"], call.attributes["factor"], (0, 0, 0))
     keyed(call, features, cells)
+
+
+def strided(call: Call, features: Array, coords: Array) -> None:
+    sites, rows, order, starts = active_sites(coords, call.attributes["kernel"], call.attributes)
+    members, groups = rows[order], len(sites)
+    _reduce(call, features, members, starts, call.float32_output(0, (groups, features.shape[1])))
+    call.output(1, sites.shape)[:] = sites
+    _describe_sites(members, starts, call.output(2, (len(coords),)), call.output(3, (groups,)))
+    call.count(4, groups)
+
+
+@entry
+def _describe_sites(members: Array, starts: Array, parents: Array, counts: Array) -> None:
+    parents[:] = -1
+    for site in range(len(counts)):
+        counts[site] = starts[site + 1] - starts[site]
+        for place in range(starts[site], starts[site + 1]):
+            parents[np.uint64(members[place])] = site
 
 
 @entry

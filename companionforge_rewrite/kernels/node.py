@@ -15,6 +15,7 @@ from companionforge_rewrite.kernels import (
     conv,
     downsample,
     dual_grid,
+    dual_marching,
     marching_cubes,
     subdivide,
     upsample,
@@ -38,6 +39,7 @@ KERNELS: dict[tuple[str, str], Callable[..., None]] = {
     ("SparseDownsample", "indexed"): downsample.indexed,
     ("SparseDownsample", "keyed"): downsample.keyed,
     ("SparseDownsample", "coordinate"): downsample.coordinate,
+    ("SparseDownsample", "strided"): downsample.strided,
     ("SparseUpsample", "indexed"): upsample.indexed,
     ("SparseUpsample", "coordinate"): upsample.coordinate,
     ("SparseSubdivide", "coordinate"): subdivide.coordinate,
@@ -46,6 +48,7 @@ KERNELS: dict[tuple[str, str], Callable[..., None]] = {
     ("MeshTopologyExtract", "dual_keyed"): dual_grid.keyed,
     ("MeshTopologyExtract", "dual_coordinate"): dual_grid.coordinate,
     ("MeshTopologyExtract", "case_table"): marching_cubes.case_table,
+    ("MeshTopologyExtract", "dual_marching"): dual_marching.dual_marching,
 }
 
 _data_type = functools.cache(ir.DataType.from_numpy)

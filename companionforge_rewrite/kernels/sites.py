@@ -1,17 +1,33 @@
-"""Where a strided convolution has an output."""
+"""Where a strided convolution or pool has an output."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from companionforge_rewrite.kernels.jit import Array, entry
 from companionforge_rewrite.kernels.sorting import sorted_groups
-from companionforge_rewrite.kernels.voxels import Triple, column_of, floor_divide
+from companionforge_rewrite.kernels.voxels import Triple, check_limits, column_of, floor_divide
 from companionforge_rewrite.registry.spec import Attributes
 
 
-def active_sites(coords: Array, kernel: Triple, padding: Triple, attributes: Attributes) -> Array:
-    """The sites at which some tap finds a voxel, sorted."""
+def padding_of(kernel: Triple, dilation: Triple, padding: Triple | None) -> Triple:
+    return padding or tuple(k // 2 * d for k, d in zip(kernel, dilation, strict=True))
+
+
+class Sites(NamedTuple):
+    """Sorted sites. Site `s` finds the voxels `rows[order[starts[s] : starts[s + 1]]]`."""
+
+    coords: Array
+    rows: Array
+    order: Array
+    starts: Array
+
+
+def active_sites(coords: Array, kernel: Triple, attributes: Attributes) -> Sites:
+    """The sites at which some tap finds a voxel."""
+    check_limits("coords", coords, attributes)
+    padding = padding_of(kernel, attributes["dilation"], attributes["padding"])
     stride, dilation = attributes["stride"], attributes["dilation"]
     # Along an axis, the taps that can reach one voxel lie `stride / gcd` apart.
     most = math.prod(
@@ -19,14 +35,15 @@ def active_sites(coords: Array, kernel: Triple, padding: Triple, attributes: Att
     )
     sites = np.empty((len(coords) * most, coords.shape[1]), np.int64)
     geometry = kernel, stride, dilation, padding, attributes["out_shape"]
-    sites = sites[: _list_sites(coords, attributes["batch_column"], geometry, sites)]
+    rows = np.empty(len(sites), np.int64)
+    sites = sites[: _list_sites(coords, attributes["batch_column"], geometry, sites, rows)]
     order, starts = sorted_groups(sites, attributes["sort_order"])
-    return sites.take(order[starts[:-1]], axis=0)
+    return Sites(sites.take(order[starts[:-1]], axis=0), rows, order, starts)
 
 
 @entry
 def _list_sites(
-    coords: Array, batch_column: int, geometry: tuple[Triple, ...], sites: Array
+    coords: Array, batch_column: int, geometry: tuple[Triple, ...], sites: Array, rows: Array
 ) -> int:
     """List the sites that reach each voxel, and return their number."""
     kernel, stride, dilation, padding, out_shape = geometry
@@ -48,6 +65,6 @@ def _list_sites(
                 for k in range(counts[2]):
                     sites[count, item] = coords[row, item]  # with no batch column, x overwrites it
                     sites[count, x], sites[count, y] = along[0, i], along[1, j]
-                    sites[count, z] = along[2, k]
+                    sites[count, z], rows[count] = along[2, k], row
                     count += np.uint64(1)
     return int(np.int64(count))

@@ -1,18 +1,15 @@
 """The declaration of SparseConv3D."""
 
 import math
-from typing import Any
 
 import onnx_ir as ir
 
 from companionforge_rewrite.errors import ContractError
 from companionforge_rewrite.registry.coords import (
-    BATCH_COLUMN,
     COORDS,
     FINE_COORDS,
     check_columns,
     check_limits,
-    column_count,
     limits,
 )
 from companionforge_rewrite.registry.keys import KEY_ATTRIBUTES, key_inputs
@@ -26,7 +23,15 @@ from companionforge_rewrite.registry.spec import (
     Op,
     Operand,
     Sizes,
-    size_of,
+)
+from companionforge_rewrite.registry.strides import (
+    GEOMETRY,
+    SITE_COUNT,
+    SITES,
+    SITES_ATTRIBUTES,
+    SITES_CHECKS,
+    SITES_DOC,
+    STRIDE,
 )
 
 _KERNEL_AXES = ("k0", "k1", "k2")
@@ -52,25 +57,6 @@ def _check_taps(_: Attributes, sizes: Sizes) -> None:
         if taps != sizes["taps"]:
             raise ContractError(f"weight has {taps} taps, but the indices have {sizes['taps']}")
 
-
-def _check_order(attributes: Attributes, _: Sizes) -> None:
-    order, columns = attributes["sort_order"], column_count(attributes)
-    if order is not None and sorted(order) != list(range(columns)):
-        raise ContractError(f"attribute sort_order must list each of {columns} columns once")
-
-
-def _triple(name: str, doc: str, **options: Any) -> Attribute:
-    return Attribute(name, ir.AttributeType.INTS, doc, length=3, **options)
-
-
-_GEOMETRY = (
-    BATCH_COLUMN,
-    _triple("dilation", "The distance between taps along each axis.", default=(1, 1, 1), minimum=1),
-    _triple(
-        "padding", "How far the first tap lies before the voxel. Omitted: `k // 2 * dilation`."
-    ),
-)
-_STRIDE = _triple("stride", "The step between sites along each axis.", required=True, minimum=1)
 
 _INDEXED = Form(
     "indexed",
@@ -124,33 +110,17 @@ _COORDINATE = Form(
     "`position + t * dilation - padding`. A repeated voxel is an error.",
     (*_LAYER, COORDS),
     _output("rows"),
-    (*_GEOMETRY, *limits()),
+    (*GEOMETRY, *limits()),
     (check_columns, check_limits),
 )
 
 _STRIDED = Form(
     "strided",
-    "Tap `t` of a site reads the voxel at `site * stride + t * dilation - padding`. There is an "
-    "output row for each site in `out_shape` at which some tap finds a voxel. A repeated voxel is "
-    "an error.",
+    f"{SITES_DOC} A repeated voxel is an error.",
     (*_LAYER, COORDS),
-    (
-        *_output("out_rows"),
-        Operand("out_coords", INT64, ("out_rows", "columns"), "The sites, sorted."),
-        size_of("out_rows", "rows times taps"),
-    ),
-    (
-        *_GEOMETRY,
-        _STRIDE,
-        _triple("out_shape", "Sites run from 0 to below this.", required=True, minimum=1),
-        Attribute(
-            "sort_order",
-            ir.AttributeType.INTS,
-            "The columns by which sites are sorted, the slowest first. Omitted: left to right.",
-        ),
-        *limits(),
-    ),
-    (check_columns, check_limits, _check_order),
+    (*_output("out_rows"), SITES, SITE_COUNT),
+    SITES_ATTRIBUTES,
+    SITES_CHECKS,
 )
 
 _INVERSE = Form(
@@ -159,7 +129,7 @@ _INVERSE = Form(
     "`site * stride + t * dilation - padding` is that voxel. A repeated site is an error.",
     (*_LAYER, COORDS, FINE_COORDS),
     _output("out_rows"),
-    (*_GEOMETRY, _STRIDE, *limits("`fine_coords`")),
+    (*GEOMETRY, STRIDE, *limits("`fine_coords`")),
     (check_columns, check_limits),
 )
 

@@ -13,11 +13,13 @@ def limits_of(node: ir.Node) -> list[str]:
     form = lookup(node.domain, node.op_type).form(given.get("form"))
     attributes = form.parse_attributes(given)
     limits = []
-    # The forms that look rows up are those that can record a grid.
-    if "lower" in attributes:
+    # The forms that can record a grid look rows up, all but pooling.
+    if "lower" in attributes and "reduction" not in attributes:
         limits.append("no voxel is repeated")
     if "outside" in attributes:
         limits.append("no key is repeated, or outside the original's grid")
+    if form.name == "dual_marching":
+        limits.append("no key is repeated")
     if attributes.get("lower") is not None:
         limits.append(
             f"coords run from {list(attributes['lower'])} to below {list(attributes['upper'])}"

@@ -155,10 +155,62 @@ _CASE_TABLE = Form(
     (),
 )
 
+
+def _check_cube(_: Attributes, sizes: Sizes) -> None:
+    for axis, size in _CUBE.items():
+        if sizes.get(axis, size) != size:
+            raise ContractError(f"an input has {sizes[axis]} {axis}, not {size}")
+
+
+_CUBE = {"axes": 3, "ring": RING, "cell_corners": 8, "fields": 4}
+
+_DUAL_MARCHING = Form(
+    "dual_marching",
+    "Dual marching cubes, as in FlexiCubes. Corner `k` of a cell has the cell's key plus `strides` "
+    "times the bits of `k`, wrapping as int64 does. A cell's case has bit `k` set if that corner "
+    "exists and is inside. The surface cuts a cell in patches, by the tables of `cube_cases.py`, "
+    "and each patch is a vertex. Vertices are sorted by their cell's key, and then by patch. Each "
+    "cut edge whose four cells exist makes a quad, which faces outwards. Quads are sorted by the "
+    "cell at whose corner 0 their edge starts, and then by axis. A repeated key is an error.",
+    (
+        Operand("cell_keys", INT64, ("rows",), "The cells that have weights."),
+        Operand("corner_keys", INT64, ("corners",), "The corners that exist."),
+        Operand("inside", INTEGERS, ("corners",), "0 for a corner that is outside."),
+        Operand(
+            "touches",
+            INTEGERS,
+            ("corners", "cell_corners"),
+            "Where this is not 0, the cell that has this corner as its corner `k` exists.",
+        ),
+        Operand("strides", INT64, ("axes",), "What a step along each axis adds to a key."),
+    ),
+    (
+        Operand("quads", INT64, ("quads", "ring"), "Each quad's four vertices."),
+        Operand(
+            "patches",
+            INT64,
+            ("vertices", "fields"),
+            "Four for each vertex: its cell's key, that cell's row of `cell_keys` or -1, its case "
+            "once ambiguous faces are resolved, and the patch in that case.",
+        ),
+        Operand(
+            "corners",
+            INT64,
+            ("vertices", "cell_corners"),
+            "The cell's rows of `corner_keys`, or -1.",
+        ),
+        size_of("quads", "6 times corners"),
+        size_of("vertices", "32 times corners"),
+    ),
+    (),
+    (_check_cube,),
+    lambda *_: _CUBE,
+)
+
 MESH_TOPOLOGY_EXTRACT = Op(
     "MeshTopologyExtract",
     since_version=1,
     doc="Finds a mesh's faces. Vertex positions are left to the graph, which computes them from "
     "each voxel, or from each vertex's cell and edge.",
-    forms=(_DUAL_INDEXED, _DUAL_KEYED, _DUAL_COORDINATE, _CASE_TABLE),
+    forms=(_DUAL_INDEXED, _DUAL_KEYED, _DUAL_COORDINATE, _CASE_TABLE, _DUAL_MARCHING),
 )

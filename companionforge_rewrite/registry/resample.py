@@ -26,6 +26,14 @@ from companionforge_rewrite.registry.spec import (
     Sizes,
     size_of,
 )
+from companionforge_rewrite.registry.strides import (
+    SITE_COUNT,
+    SITES,
+    SITES_ATTRIBUTES,
+    SITES_CHECKS,
+    SITES_DOC,
+    triple,
+)
 
 _FEATURES = Operand("features", FLOATS, ("rows", "channels"), "One row per voxel.")
 _OUTPUT = Operand("output", FLOATS, ("out_rows", "channels"), "One row per new voxel.")
@@ -37,9 +45,10 @@ _REDUCTION = Attribute(
     default="mean",
     choices=("sum", "mean", "mean_with_self", "max"),
 )
+_COUNTS = Operand("counts", INT64, ("out_rows",), "The number of input rows in each output row.")
 _GROUPING = (
     Operand("parents", INT64, ("rows",), "The output row of each input row."),
-    Operand("counts", INT64, ("out_rows",), "The number of input rows in each output row."),
+    _COUNTS,
     size_of("out_rows", "rows"),
 )
 
@@ -86,6 +95,24 @@ SPARSE_DOWNSAMPLE = Op(
             ),
             (_REDUCTION, BATCH_COLUMN, FACTOR),
             (check_columns,),
+        ),
+        Form(
+            "strided",
+            f"Pooling, as in spconv: a group is what the taps of a site find. {SITES_DOC}",
+            (_FEATURES, COORDS),
+            (
+                _OUTPUT,
+                SITES,
+                Operand("parents", INT64, ("rows",), "The last output row of each row, or -1."),
+                _COUNTS,
+                SITE_COUNT,
+            ),
+            (
+                _REDUCTION,
+                triple("kernel", "The taps along each axis.", required=True, minimum=1),
+                *SITES_ATTRIBUTES,
+            ),
+            SITES_CHECKS,
         ),
     ),
 )

@@ -179,6 +179,13 @@ class Op:
     forms: tuple[Form, ...]
     domain: str = DOMAIN
 
+    def __post_init__(self) -> None:
+        longest = max((form.outputs for form in self.forms), key=len)
+        for form in self.forms:
+            if any(a.dtypes != b.dtypes for a, b in zip(form.outputs, longest, strict=False)):
+                # onnxruntime gives an output its dtype by its position alone.
+                raise ContractError(f"{self.name}: the forms differ in the dtype of an output")
+
     def form(self, name: object) -> Form:
         for form in self.forms:
             if form.name == name:

@@ -23,7 +23,6 @@ from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import as_given, variable
 from companionforge_rewrite.analysis.logic import within
-from companionforge_rewrite.analysis.operators.sorts import INVERSE, unique_behind
 from companionforge_rewrite.analysis.pairs import equalities
 from companionforge_rewrite.analysis.terms import Expr, reads_data, variables
 from companionforge_rewrite.analysis.transform import assume, substitute
@@ -31,7 +30,7 @@ from companionforge_rewrite.analysis.views import sliced_from, without_views
 from companionforge_rewrite.registry import FLOATS
 
 from ..lookup.coords import columns_of
-from ..lookup.strides import SPAN, Striding, striding_of
+from ..lookup.strides import SPAN, Striding, striding_of_pairs
 from .kernel import kernel_weight
 from .strided import fuse_inverse, fuse_strided
 from .sums import Summand, float_sum, summands_with
@@ -157,17 +156,11 @@ def _pair_sum(op: Any, features: Any, weight: Any, bias: Any) -> Any:
 
 
 def _striding(facts: Facts, pairs: Pairs, coarse: Expr, fine: Expr) -> Striding | None:
-    """The striding whose kept taps the pairs are, each from a `fine` voxel to its `coarse` site."""
-    rank = facts.trace(coarse)
-    unique = unique_behind(rank, INVERSE)
-    if unique is None or not isinstance(rank, t.Load) or rank.index != (pairs.pair,):
-        return None
-    striding = striding_of(facts, unique)
-    place, taps = t.Kept(striding.selection, pairs.pair), len(striding.offsets)
-    is_whole = pairs.pair.extent == striding.selection.count and pairs.tap_count == taps
-    if not is_whole or tuple(
-        assume([], facts.trace(e)) for e in (fine, pairs.tap)
-    ) != striding.row_and_tap(place):
+    striding = striding_of_pairs(facts, pairs.pair, coarse, fine)
+    if striding and (pairs.tap_count, assume([], facts.trace(pairs.tap))) != (
+        len(striding.offsets),
+        striding.row_and_tap(t.Kept(striding.selection, pairs.pair))[1],
+    ):
         raise MatchFailureError("the pairs are not the taps that made the output sites")
     return striding
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -33,32 +33,47 @@ def _geometry(
     }
 
 
-def fuse_strided(
-    glue: Glue, layer: Layer, striding: Striding, offsets: Sequence[Offset], voxels: Box, row: Var
+def fuse_at_sites(
+    glue: Glue,
+    features: ir.Value,
+    striding: Striding,
+    offsets: Sequence[Offset],
+    voxels: Box,
+    row: Var,
+    make: Callable[..., ops.Resampled],
 ) -> ir.Value:
-    (features, weight, bias), facts = layer, glue.facts
+    """`make(kernel, **arguments)` gives a node that makes the sites itself."""
     sites, (kernel, attributes) = striding.sites(voxels, row), _geometry(striding, offsets, voxels)
     dims: dict[str, Any] = {}
     check_shape(dims, features, ["rows", "in"])
     check_shape(dims, striding.coords, ["rows", len(voxels)])
-    result = ops.strided_conv3d(
-        features,
-        kernel_weight(glue, weight, kernel),
-        bias,
-        coords=facts.current(striding.coords),
+    result = make(
+        kernel,
+        coords=glue.facts.current(striding.coords),
         out_shape=spatial([len(span) for span in striding.box], attributes["batch_column"]),
         sort_order=striding.sort_order(),
         **attributes,
     )
     striding.offer(glue, sites, row, result.coords)
-    striding.unique.meta.setdefault("sites", result.coords)
-    return glue.adopt(result.features, (row.extent, glue.shape(weight)[0]))
+    return result.features
+
+
+def fuse_strided(
+    glue: Glue, layer: Layer, striding: Striding, offsets: Sequence[Offset], voxels: Box, row: Var
+) -> ir.Value:
+    features, weight, bias = layer
+
+    def make(kernel: Kernel, **arguments: Any) -> ops.Resampled:
+        return ops.strided_conv3d(features, kernel_weight(glue, weight, kernel), bias, **arguments)
+
+    out = fuse_at_sites(glue, features, striding, offsets, voxels, row, make)
+    return glue.adopt(out, (row.extent, glue.shape(weight)[0]))
 
 
 def fuse_inverse(glue: Glue, layer: Layer, striding: Striding, voxels: Box) -> ir.Value:
     (features, weight, bias), sites = layer, striding.unique.meta.get("sites")
     if sites is None or sites.graph is not striding.unique.graph:
-        raise MatchFailureError("no fused strided convolution gives the coarse voxels")
+        raise MatchFailureError("no fused strided layer gives the coarse voxels")
     kernel, attributes = _geometry(striding, striding.offsets, voxels)
     dims: dict[str, Any] = {}
     check_shape(dims, features, ["rows", "in"])

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import apply
-from companionforge_rewrite.analysis.logic import select
+from companionforge_rewrite.analysis.logic import never_negative, select
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.views import behind_views, unfold, viewed
 
@@ -50,7 +50,8 @@ def _summands(facts: Facts, root: Expr | None, opened: set[Expr]) -> Iterator[Su
         side, term = pending.pop()
         element = term
         while isinstance(element, t.Load) and facts.is_private(element.value):
-            if (earlier := viewed(facts, element)) is None:
+            earlier = viewed(facts, element)
+            if earlier is None or _is_repeat(facts, element, earlier):
                 break
             element = earlier
         is_private = not isinstance(element, t.Load) or _is_spent(facts, element.value)
@@ -61,6 +62,12 @@ def _summands(facts: Facts, root: Expr | None, opened: set[Expr]) -> Iterator[Su
             opened.add(element)
         else:
             yield Summand(term, side, is_private)
+
+
+def _is_repeat(facts: Facts, copy: t.Load, source: t.Load) -> bool:
+    """Whether a view has more elements than its source, as a subdivision has: a step of its own."""
+    new, old = (t.product(facts.shape(element.value) or ()) for element in (copy, source))
+    return never_negative(new - old - 1)
 
 
 def _is_spent(facts: Facts, value: ir.Value) -> bool:

@@ -34,13 +34,13 @@ def is_coords(facts: Facts, value: ir.Value) -> bool:
 
 def on_some_coords(facts: Facts, exprs: Sequence[Expr], prove: Callable[[ir.Value], T]) -> T:
     """The first proof that succeeds with one of the latest tensors behind `exprs` as the coords."""
-    failure = MatchFailureError("the indices do not come from one tensor of coords")
+    failures = []
     for coords in itertools.islice(coords_behind(facts, exprs), MAX_CANDIDATES):
         try:
             return prove(coords)
         except MatchFailureError as error:
-            failure = error
-    raise failure
+            failures.append(error)
+    raise (failures or [MatchFailureError("the indices do not come from one tensor of coords")])[0]
 
 
 def coords_behind(facts: Facts, exprs: Sequence[Expr]) -> Iterator[ir.Value]:

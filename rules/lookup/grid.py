@@ -37,6 +37,7 @@ class _Digit:
     strides: list[tuple[int, int]]  # column and stride, the finest first
     constant: int
     size: int | None
+    limit: int  # of its dtype
 
     @classmethod
     def of(cls, key: Expr, columns: Index, size: Expr | None) -> _Digit:
@@ -53,7 +54,8 @@ class _Digit:
         # Columns that leave each other no room are products on their way to a key, not coords.
         if any(coarser < 2 * finer for (_, finer), (_, coarser) in itertools.pairwise(strides)):
             raise MatchFailureError("the key's strides leave no room for a grid")
-        return cls(strides, constant, size if isinstance(size, int) else None)
+        limit = min((int(wrap.high) + 1 for wrap in t.find(t.Wrap, key)), default=2**63)
+        return cls(strides, constant, size if isinstance(size, int) else None, limit)
 
     def split(self, number: int) -> dict[int, int]:
         """The steps along each column that add up to `number`, or to just below it."""
@@ -70,7 +72,9 @@ class _Digit:
         column, stride = self.strides[-1]
         first = -margins[column] if has_grid else WIDEST.start
         if self.size is None:
-            yield column, range(first, WIDEST.stop)
+            # Beyond this the key would overflow, and collide with another.
+            room = self.limit // stride
+            yield column, range(max(first, -room - margins[column]), room - margins[column])
         else:
             # One cell past the grid is a spare, for the taps that leave it.
             spare = len(self.strides) > 1 and self.size % stride == 1
@@ -155,7 +159,8 @@ class Grid:
             for edge in filter(
                 None, (range(span.start, within.start), range(within.stop, span.stop))
             ):
-                slab = any_voxel(_with(sites.box, column, edge))
+                # The sites that are outside along a later column come up with that column.
+                slab = any_voxel((*sites.box[:column], edge, *inside[column + 1 :]))
                 if not self._finds_nothing(sites.at(present, slab)):
                     raise MatchFailureError(
                         f"the tap at {offset} may leave the grid and land on another voxel's key"

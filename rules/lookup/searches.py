@@ -16,12 +16,14 @@ from companionforge_rewrite import Stage, any_node, rule
 from companionforge_rewrite.analysis import Facts, Glue, Source
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import extents, minimum, position, quotient, wrap
-from companionforge_rewrite.analysis.logic import not_
+from companionforge_rewrite.analysis.logic import at_least_zero, not_
 from companionforge_rewrite.analysis.operators.sorts import is_permutation, sorted_by
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.analysis.transform import substitute, substitution
 from companionforge_rewrite.analysis.views import reduced_along
 from companionforge_rewrite.registry import INT32_RANGE, INTEGERS
+
+INT64 = ir.DataType.INT64
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,16 @@ def _is_choice(element: t.Load) -> bool:
     return node is not None and node.op_type == "Where" and element.value.dtype in INTEGERS
 
 
-def _up_to_choices(facts: Facts, expr: Expr) -> Expr:
-    """Index math as far back as the Wheres of the step before."""
+def _up_to_choices(facts: Facts, expr: Expr, along: t.Var | None = None) -> Expr:
+    """Index math as far back as the Wheres of the step before: all, or what varies `along`."""
 
     def through(element: t.Load) -> bool:
-        return facts.source(element.value) <= Source.INDICES and not _is_choice(element)
+        is_wanted = along is None or along in element.variables
+        return (
+            is_wanted and facts.source(element.value) <= Source.INDICES and not _is_choice(element)
+        )
 
-    return facts.expand(expr, through, "up to choices")
+    return facts.expand(expr, through, ("up to choices", along))
 
 
 def _test_in(facts: Facts, *exprs: Expr) -> _Test | None:
@@ -179,4 +184,51 @@ def by_count(op: Any, out: ir.Value) -> ir.Value | None:
     )
 
 
-RULES = [by_bits, by_halves, by_count]
+@rule("lookup.search.by_loop", Stage.CANONICALISE, any_node("Loop"))
+def by_loop(op: Any, out: ir.Value) -> ir.Value | None:
+    """A Loop that halves a length, and steps over the half whose keys are too low, is a search."""
+    facts, node = Facts.of(out), out.producer()
+    assert node is not None
+    body = node.attributes["body"].as_graph()
+    if [len(values) for values in (node.inputs, body.inputs, body.outputs)] != [4, 4, 3]:
+        return None
+    (trips, going, start, rows), (*_, low, length) = node.inputs, body.inputs
+    if trips or not (going and start and rows) or out.index() != 0 or low.dtype != INT64:
+        return None
+    axes, own = facts.axes(start), facts.shape(low)
+    if axes is None or own is None or len(own) != len(axes) or facts.shape(length) != ():
+        return None
+    # The body names the sizes of what it carries anew, and must keep them.
+    resized = substitution(dict(zip(own, extents(axes), strict=True)))
+    shapes = [facts.shape(value) for value in body.outputs]
+    if [None if s is None else tuple(map(resized, s)) for s in shapes] != [(), extents(axes), ()]:
+        return None
+    first, left = t.Var("start", t.MAX_SIZE), t.Var("left", t.MAX_SIZE) + 1
+
+    def next_value(value: ir.Value, index: Index = ()) -> Expr:
+        inner = facts.expand(t.Load(value, index), lambda e: e.value.graph is body)
+        given = {t.Load(low, axes): first, t.Load(length, ()): left}
+        return _up_to_choices(facts, substitute(resized(inner), given), along=first)
+
+    step, half = next_value(body.outputs[1], axes), quotient(left, 2)
+    if (test := _test_in(facts, step)) is None:
+        return None
+    laws = [
+        (facts.trace(t.Load(start, axes)), 0),
+        (facts.items(rows), (test.rows,)),
+        (facts.items(going), (at_least_zero(test.rows - 1),)),
+        (test.place, position(first + half, test.rows)),
+        (_given(step, test, 0), first),
+        (_given(step, test, 1), first + left - half),
+        (next_value(body.outputs[2]), half),
+        (next_value(body.outputs[0]), at_least_zero(half - 1)),
+    ]
+    is_invariant = t.variables(test.bound) <= set(axes) and all(
+        element.value.graph is not body for element in t.find(t.Load, test.bound)
+    )
+    if not is_invariant or any(found != wanted for found, wanted in laws):
+        return None
+    return _lift(facts, out, [test], axes, is_count=True)
+
+
+RULES = [by_loop, by_bits, by_halves, by_count]

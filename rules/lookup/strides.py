@@ -26,9 +26,9 @@ from companionforge_rewrite.analysis.algebra import (
 )
 from companionforge_rewrite.analysis.evaluate import can_evaluate, evaluate
 from companionforge_rewrite.analysis.logic import all_, conjuncts
-from companionforge_rewrite.analysis.operators.sorts import is_sorted
+from companionforge_rewrite.analysis.operators.sorts import INVERSE, is_sorted, unique_behind
 from companionforge_rewrite.analysis.terms import Expr
-from companionforge_rewrite.analysis.transform import substitute, substitution
+from companionforge_rewrite.analysis.transform import assume, substitute, substitution
 
 from .coords import columns_of, is_coords, on_some_coords
 from .grid import Box, Sites, any_voxel, overlap
@@ -105,6 +105,7 @@ class Striding:
             if tuple(sites.at(column, site) for column in decoded) == site and value.dtype:
                 facts.offer(value, glue.cast(out_coords, value.dtype))
         facts.offer(keys, glue.like(keys, self.key(columns), (row,)))
+        self.unique.meta.setdefault("sites", out_coords)
 
 
 def striding_of(facts: Facts, unique: ir.Node) -> Striding:
@@ -118,6 +119,19 @@ def striding_of(facts: Facts, unique: ir.Node) -> Striding:
         ("striding", unique),
         lambda: on_some_coords(facts, [key], lambda coords: _read(facts, unique, key, coords)),
     )
+
+
+def striding_of_pairs(facts: Facts, pair: t.Var, coarse: Expr, fine: Expr) -> Striding | None:
+    """The striding whose kept taps these pairs are, each from a `fine` voxel to a `coarse` site."""
+    rank = facts.trace(coarse)
+    unique = unique_behind(rank, INVERSE)
+    if unique is None or not isinstance(rank, t.Load) or rank.index != (pair,):
+        return None
+    striding = striding_of(facts, unique)
+    row, _ = striding.row_and_tap(t.Kept(striding.selection, pair))
+    if pair.extent != striding.selection.count or assume([], facts.trace(fine)) != row:
+        raise MatchFailureError("the pairs are not the taps that made the output sites")
+    return striding
 
 
 def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> Striding:

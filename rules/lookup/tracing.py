@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.logic import is_zero, select
+from companionforge_rewrite.analysis.logic import any_, is_zero, select
 from companionforge_rewrite.analysis.operators.sorts import is_permutation, sorted_by
 from companionforge_rewrite.analysis.pairs import equalities, expand_pairwise, pairwise_table
 from companionforge_rewrite.analysis.terms import Expr, Index
@@ -50,7 +50,13 @@ def _searches(facts: Facts, exprs: Index, stop: ir.Value | None) -> _Readings:
             test = is_zero(facts.trace(sorted_by(row, row) or 0, stop) - wanted)
             if test in tests and substitute(row.index[0], {results[0]: result}) == hit:
                 table = t.Table(hit, (sorted_by(row, hit) or 0,), None, search.max_rows)
-                yield from ((test, t.Found(table, (wanted,))), (row, t.Row(table, (wanted,))))
+                found = t.Found(table, (wanted,))
+                yield from ((test, found), (row, t.Row(table, (wanted,))))
+                # A test that the place is in range adds nothing where the key is found.
+                for check in t.find(t.AtLeastZero, *exprs):
+                    is_about_place = t.find(t.Load, check) == t.find(t.Load, results[0])
+                    if is_about_place and substitute(check, {results[0]: result}) == 1:
+                        yield check, any_((found, check))
 
 
 def _matches(facts: Facts, exprs: Index, stop: ir.Value | None) -> _Readings:

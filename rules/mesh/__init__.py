@@ -1,5 +1,5 @@
-"""MeshTopologyExtract: dual grids and case tables."""
+"""MeshTopologyExtract: dual grids, case tables and dual marching cubes."""
 
-from . import case_table, dual, quads
+from . import case_table, dual, dual_marching, quads
 
-RULES = [*quads.RULES, *dual.RULES, *case_table.RULES]
+RULES = [*quads.RULES, *dual.RULES, *case_table.RULES, *dual_marching.RULES]

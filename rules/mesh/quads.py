@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite import Stage, near_miss, rule_per_op
+from companionforge_rewrite import MatchFailureError, Stage, near_miss, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import quotient, unflatten, variable
@@ -27,6 +27,7 @@ from companionforge_rewrite.analysis.transform import substitute, substitution
 from companionforge_rewrite.registry import INTEGERS
 
 from ..lookup.coords import MAX_CANDIDATES, coords_behind
+from ..lookup.grid import Grid
 from ..lookup.tracing import trace_lookups
 from .selections import counts_in, gathering_if, is_last_use, may_fail, unselect
 
@@ -175,8 +176,17 @@ def _quads(facts: Facts, out: ir.Value) -> Quads | None:
             e.value is coords for query in queries for e in t.find(t.Load, *query) if e.is_data()
         )
 
+    def is_no_grid(coords: ir.Value) -> bool:
+        """As the products are that a key is the sum of."""
+        try:
+            Grid(facts, lookups[0].table, coords, t.Var("row", lookups[0].table.row.extent))
+        except MatchFailureError:
+            return True
+        return False
+
     candidates = coords_behind(facts, lookups[0].table.keys) if lookups else ()
-    coords = next(filter(is_source, itertools.islice(candidates, MAX_CANDIDATES)), None)
+    sources = filter(is_source, itertools.islice(candidates, MAX_CANDIDATES))
+    coords = min(sources, key=is_no_grid, default=None)
     quads = _read(facts, out, counts[-1], width, coords)
     return quads if quads and is_last_use(facts, out, counts[-1]) else None
 

@@ -23,8 +23,12 @@ from companionforge_rewrite.analysis.operators.sorts import (
 from companionforge_rewrite.analysis.terms import Index
 from companionforge_rewrite.analysis.views import sliced_from
 
+from ..conv.kernel import Kernel
+from ..conv.strided import fuse_at_sites
 from ..lookup.cells import as_divided, batch_column_of, cells_of, spatial
 from ..lookup.coords import columns_of, on_some_coords
+from ..lookup.strides import SPAN, striding_of_pairs
+from .copies import copies_behind
 from .segments import Segments
 
 
@@ -79,6 +83,32 @@ class _Grouping:
         return glue.adopt(result.features, glue.shape(out))
 
 
+@rule("downsample.strided", Stage.FUSE, _segment_reduce)
+def strided(op: Any, out: ir.Value, features: ir.Value) -> ir.Value | None:
+    """Groups that are the voxels under a kernel at each site are found from the coords alone."""
+    segments, facts = out.meta["meaning"], Facts.of(out)
+    copies = (c for c in copies_behind(facts, features) if t.find(t.Kept, facts.trace(c.parent)))
+    copy = next(copies, None)
+    if copy is None or (copy.row, copy.present) != (segments.row, 1):
+        return None
+    striding = striding_of_pairs(facts, segments.row, segments.parent, copy.parent)
+    if striding is None:
+        return None
+    glue, voxels = Glue(facts), (SPAN,) * len(striding.box)
+    if glue.shape(out)[0] != glue.shape(striding.unique.outputs[KEYS])[0]:
+        raise MatchFailureError("the output has other rows than the pairs reach")
+    source, row = copy.features(glue, out), t.Var("row", glue.shape(out)[0])
+    if copy.parents != glue.shape(striding.coords)[0]:
+        raise MatchFailureError("the rows that are pooled are not those of the coords")
+
+    def make(kernel: Kernel, **arguments: Any) -> ops.Resampled:
+        reduction = segments.reduction
+        return ops.strided_pool(source, kernel=kernel.shape, reduction=reduction, **arguments)
+
+    pooled = fuse_at_sites(glue, source, striding, striding.offsets, voxels, row, make)
+    return glue.adopt(pooled, glue.shape(out))
+
+
 @rule("downsample.coordinate", Stage.FUSE, _segment_reduce)
 def coordinate(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
     """Groups that are the rows of `coords // factor` are found from the coords alone."""
@@ -123,4 +153,4 @@ def indexed(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
     )
 
 
-RULES = [coordinate, keyed, indexed]
+RULES = [strided, coordinate, keyed, indexed]

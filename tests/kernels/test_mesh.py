@@ -14,7 +14,7 @@ from kernels.samples import (
     voxels,
 )
 
-from companionforge_rewrite import kernels
+from companionforge_rewrite import cube_cases, kernels
 from companionforge_rewrite.errors import InputError
 
 RINGS = [
@@ -162,3 +162,34 @@ class TestCaseTable:
     def test_refusals(self, case, message):
         with pytest.raises(InputError, match=message):
             extract("case_table", [0, case], [[1, -1, 0], [0, 0, 2]], [0, 0], [0, 1])
+
+
+@examples
+@given(seeds, st.floats(0, 1), st.sampled_from([1, 0.9]), integers)
+def test_dual_marching_cubes(seed, fill, share, dtype):
+    rng, strides = np.random.default_rng(seed), np.array([100, 10, 1])
+    corners, given_cells = voxels(seed, (6, 6, 6), 0.9), voxels(seed + 1, (5, 5, 5))
+    inside, exists = rng.random(len(corners)) < fill, rng.random((7, 7, 7)) < share
+    touches = exists[tuple((corners[:, None] - cube_cases.CORNERS + 1).transpose(2, 0, 1))]
+    quads, patches, corner_rows, *counts = kernels.run(
+        "MeshTopologyExtract",
+        "dual_marching",
+        given_cells @ strides,
+        corners @ strides,
+        inside.astype(dtype),
+        touches.astype(dtype) * inside[:, None],
+        strides,
+    )
+    wanted, vertices = oracles.dual_marching_cubes(
+        set(map(tuple, corners[inside].tolist())),
+        set(map(tuple, (np.argwhere(exists) - 1).tolist())),
+    )
+    assert_integers(quads, wanted)
+    assert counts == [len(wanted), len(vertices)]
+    cell_row, corner_row = ({tuple(p): n for n, p in enumerate(x)} for x in (given_cells, corners))
+    for (key, row, case, patch), rows, (cell, edges) in zip(
+        patches, corner_rows, vertices, strict=True
+    ):
+        assert (key, row) == (cell @ strides, cell_row.get(cell, -1))
+        assert np.flatnonzero(cube_cases.PATCHES[case] == patch).tolist() == edges
+        assert rows.tolist() == [corner_row.get(tuple(p), -1) for p in cell + cube_cases.CORNERS]

@@ -209,3 +209,30 @@ class TestSubdivide:
         inputs = features(rows), np.zeros((rows, 4), np.int64)
         with pytest.raises(InputError, match=message):
             kernels.run("SparseSubdivide", "coordinate", *inputs, factor=[factor] * 3)
+
+
+@examples
+@given(clouds(), triples(1, 3), triples(1, 3), triples(0, 2), st.sampled_from(["mean", "max"]))
+def test_strided_pooling(cloud, kernel, stride, padding, reduction):
+    coords, batch_column = cloud
+    x = features(len(coords))
+    geometry = {"batch_column": batch_column, "stride": stride, "padding": padding}
+    sites, neighbours = oracles.strided_neighbours(coords, kernel, (2, 3, 2), **geometry)
+    output, out_coords, parents, counts, count = kernels.run(
+        "SparseDownsample",
+        "strided",
+        x,
+        coords,
+        kernel=kernel,
+        out_shape=(2, 3, 2),
+        reduction=reduction,
+        **geometry,
+    )
+    groups = [[row for row in rows if row is not None] for rows in neighbours]
+    wanted = [getattr(np, reduction)(x[rows], axis=0) for rows in groups]
+    np.testing.assert_allclose(output, np.reshape(wanted, (-1, 3)), atol=1e-6)
+    last = {row: site for site, rows in enumerate(groups) for row in rows}
+    assert_integers(parents, [last.get(row, -1) for row in range(len(coords))])
+    assert_integers(out_coords, sites)
+    assert_integers(counts, list(map(len, groups)))
+    assert_count(count, len(sites))

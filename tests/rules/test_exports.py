@@ -3,23 +3,10 @@
 import json
 
 import pytest
-from building import TESTDATA, exported, forms, fuse, op_types, reasons
+from building import INDEX_OPS, TESTDATA, exported, forms, fuse, op_types, reasons
 from mutations import check_mutant
 
 import companionforge_rewrite as cf
-
-INDEX_OPS = {
-    "Attention",
-    "CumSum",
-    "If",
-    "Loop",
-    "NonZero",
-    "ScatterElements",
-    "ScatterND",
-    "Softmax",
-    "TopK",
-    "Unique",
-}
 
 
 @pytest.mark.parametrize(

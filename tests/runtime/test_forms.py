@@ -13,6 +13,7 @@ COORDS = voxels(0, (2, 16, 16, 16), 0.7)
 LAYER = features(5, 81).reshape(5, 3, 3, 3, 3), features(5, 1).ravel()
 STRIDE = {"stride": [2, 2, 2]}
 RING = {"rings": [0, 0, 0, 0, 0, 1, 0, 1, 1, 0, 1, 0] * 2, "order": "edge"}
+KEY = 20 ** np.arange(3, -1, -1)
 TABLE = np.array([[-1, -1, -1], [0, 1, 2], [2, 0, 1]])
 
 # For each op and form: its inputs, from features and coords, and its attributes.
@@ -22,6 +23,14 @@ NODES = {
     ("SparseConv3D", "inverse"): (lambda x, c: (x, *LAYER, c, c), STRIDE),
     ("SparseDownsample", "indexed"): (lambda x, c: (x, c[:, 1] * 99, 1600), {"empty": 2.0}),
     ("SparseDownsample", "coordinate"): (lambda x, c: (x.astype(np.float16), c), {}),
+    ("SparseDownsample", "strided"): (
+        lambda x, c: (x, c),
+        STRIDE | {"kernel": [3, 3, 2], "out_shape": [8, 8, 7]},
+    ),
+    ("MeshTopologyExtract", "dual_marching"): (
+        lambda x, c: (c[::2] @ KEY, c @ KEY, c[:, 1] % 2, np.tile(c % 3, 2), KEY[1:]),
+        {},
+    ),
     ("SparseUpsample", "coordinate"): (lambda x, c: (x, c, c), {}),
     ("SparseSubdivide", "coordinate"): (lambda x, c: (x, c), {}),
     ("SparseSubdivide", "masked"): (lambda x, c: (x, c, c % 2), {"factor": [1, 2, 2]}),

@@ -1,0 +1,133 @@
+"""A set of voxels, and the index work on it that layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from companionforge_rewrite.errors import InputError
+from companionforge_rewrite.pytorch.layers.lookup import integers, rows_at
+
+T = TypeVar("T")
+Size = int | Sequence[int]
+Triple = tuple[int, ...]
+
+
+def triple(name: str, size: Size, least: int = 1) -> Triple:
+    sizes = tuple(size) if isinstance(size, Sequence) else (size,) * 3
+    if len(sizes) != 3 or min(sizes) < least:
+        raise ValueError(f"{name} takes one or three integers from {least}, not {size!r}")
+    return sizes
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Tap `t` of a site reads the voxel at `site * stride + t * dilation - padding`."""
+
+    size: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+
+    @classmethod
+    def of(cls, size: Size, stride: Size = 1, padding: Size = 0, dilation: Size = 1) -> Kernel:
+        return cls(
+            triple("kernel_size", size),
+            triple("stride", stride),
+            triple("padding", padding, least=0),
+            triple("dilation", dilation),
+        )
+
+    @classmethod
+    def centred(cls, size: Size, dilation: Size) -> Kernel:
+        sizes = zip(triple("kernel_size", size), triple("dilation", dilation), strict=True)
+        return cls.of(size, 1, [k // 2 * d for k, d in sizes], dilation)
+
+    @property
+    def offsets(self) -> npt.NDArray[np.int64]:
+        return np.argwhere(np.ones(self.size)) * self.dilation - self.padding  # type: ignore[no-any-return]
+
+    def out_shape(self, shape: Sequence[int]) -> Triple:
+        axes = zip(shape, self.size, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes)
+
+
+class Voxels:
+    """`coords` is `[rows, 4]` with the batch item first, or `[rows, 3]` for one item."""
+
+    def __init__(self, coords: Tensor, shape: Sequence[int] | None = None) -> None:
+        if coords.ndim != 2 or coords.shape[1] not in (3, 4) or coords.is_floating_point():
+            raise InputError(
+                f"coords must be integers of shape [rows, 3 or 4], not {coords.dtype} of shape "
+                f"{list(coords.shape)}"
+            )
+        self.coords, self.shape = coords, None if shape is None else tuple(shape)
+        self.origin: Pairs | Parents | None = None  # how they were made from finer voxels
+        self._shared: dict[Hashable, Any] = {}
+
+    @property
+    def count(self) -> int:
+        return self.coords.shape[0]
+
+    def by_column(self, spatial: Sequence[int], batch: int) -> Tensor:
+        """A number for each column of the coords."""
+        return integers([batch, *spatial][-self.coords.shape[1] :], self.coords)
+
+    def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]  # type: ignore[no-any-return]
+
+    def neighbours(self, kernel: Kernel) -> Tensor:
+        return self.shared(kernel, lambda: rows_at(self.coords, kernel.offsets))
+
+    def strided(self, kernel: Kernel) -> Pairs:
+        """The sites that some tap reaches, sorted by their coords, and those taps."""
+        if self.shape is None:
+            raise InputError("a strided layer needs the SparseTensor's spatial_shape")
+        shape, coords = kernel.out_shape(self.shape), self.coords.long()
+        is_reached, keys = [], coords[:, :1] if coords.shape[1] == 4 else 0
+        for axis, (size, stride) in enumerate(zip(shape, kernel.stride, strict=True)):
+            reach = coords[:, axis - 3, None] - integers(kernel.offsets[:, axis], coords)
+            is_reached.append((reach >= 0) & (reach < size * stride) & (reach % stride == 0))
+            keys = keys * size + reach // stride
+        sources, taps = (is_reached[0] & is_reached[1] & is_reached[2]).nonzero(as_tuple=True)
+        sites, targets = torch.unique(keys[sources, taps], return_inverse=True)  # type: ignore[index]
+        coarse = Voxels(digits_of(sites, shape, coords.shape[1]).to(self.coords.dtype), shape)
+        coarse.origin = Pairs(kernel, self, coarse, sources, taps, targets)
+        return coarse.origin
+
+
+def digits_of(keys: Tensor, shape: Sequence[int], columns: int = 3) -> Tensor:
+    """The coords that have these row-major numbers."""
+    digits = []
+    for size in shape[::-1]:
+        digits.append(keys % size)
+        keys = keys // size
+    return torch.stack([keys, *digits[::-1]][-columns:], 1)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Tap `taps[p]` of the coarse row `targets[p]` reads the fine row `sources[p]`."""
+
+    kernel: Kernel
+    fine: Voxels
+    coarse: Voxels
+    sources: Tensor
+    taps: Tensor
+    targets: Tensor
+
+
+@dataclass(frozen=True)
+class Parents:
+    """The coarse row of each fine one."""
+
+    fine: Voxels
+    rows: Tensor

@@ -1,0 +1,138 @@
+"""Searches and scans. ONNX has no operator for them, so each is a Loop of log(n) steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import evaluator
+
+from companionforge_rewrite.pytorch.translations.operands import (
+    BOOL,
+    INT32,
+    INT64,
+    along,
+    dtype_of,
+    length_of,
+    op,
+    shape_of,
+    widened,
+)
+from companionforge_rewrite.pytorch.translations.sorts import top_k
+
+Values = Sequence[ir.Value]
+
+
+class _Body:
+    """Builds a loop's body: `body.Add(x, 1)`."""
+
+    def __init__(self) -> None:
+        self.tape = ir.tape.Tape()
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        def add(*inputs: ir.Value | int, **attributes: int) -> ir.Value:
+            values = [x if isinstance(x, ir.Value) else self.Constant(value_int=x) for x in inputs]
+            return self.tape.op(op_type, values, attributes)
+
+        return add
+
+
+def _while(
+    going: ir.Value,
+    start: Values,
+    shape: Sequence[int | ir.SymbolicDim],
+    step: Callable[[_Body, ir.Value, ir.Value], Values],
+) -> Any:
+    """Loop on int64 places and a scalar, and give the places. `step` gives `going` and both."""
+    dims = [dim if isinstance(dim, int) else None for dim in shape]
+    types: list[Any] = [(BOOL, []), (INT64, dims), (INT64, [])]
+    body, inputs = _Body(), [ir.val(None, *each) for each in [(INT64, []), *types]]
+    outputs = step(body, *inputs[2:])
+    for value, (dtype, sizes) in zip(outputs, types, strict=True):
+        value.dtype, value.shape = dtype, ir.Shape(sizes)
+    graph = ir.Graph(inputs, outputs, nodes=body.tape.nodes, name="body")
+    loop = ir.node("Loop", [None, going, *start], {"body": graph}, num_outputs=len(start))
+    evaluator.default().nodes.append(loop)  # type: ignore[attr-defined]  # `op.Loop` repeats inputs
+    return op.Identity(loop.outputs[0])
+
+
+def _count_before(
+    keys: ir.Value, values: ir.Value, shape: Sequence[Any], *, right: bool, batched: bool = False
+) -> Any:
+    """A binary search that loops, so that it covers any number of keys."""
+
+    def halve(body: _Body, low: ir.Value, length: ir.Value) -> Values:
+        half = body.Div(length, 2)
+        middle = body.Add(low, half)
+        key = body.GatherElements(keys, middle, axis=-1) if batched else body.Gather(keys, middle)
+        stays = body.Greater(key, values) if right else body.GreaterOrEqual(key, values)
+        return (
+            body.Greater(half, 0),
+            body.Where(stays, low, body.Add(low, body.Sub(length, half))),
+            half,
+        )
+
+    length = length_of(keys, -1)
+    zeros = op.Expand(op.Constant(value_int=0), op.Shape(values))
+    return _while(op.Greater(length, 0), (zeros, length), shape, halve)
+
+
+def searchsorted(
+    sorted_sequence: ir.Value,
+    self: ir.Value | float,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: ir.Value | None = None,
+) -> Any:
+    keys, values = widened(sorted_sequence, self)
+    if sorter is not None:
+        keys = op.GatherElements(keys, sorter, axis=-1)
+    batched, right = len(shape_of(sorted_sequence)) > 1, right or side == "right"
+    places = _count_before(keys, values, shape_of(self), right=right, batched=batched)
+    return op.Cast(places, to=INT32) if out_int32 else places
+
+
+def bucketize(
+    self: ir.Value | float, boundaries: ir.Value, out_int32: bool = False, right: bool = False
+) -> Any:
+    return searchsorted(boundaries, self, out_int32, right)
+
+
+def isin(
+    elements: ir.Value | float,
+    test_elements: ir.Value,
+    assume_unique: bool = False,
+    invert: bool = False,
+) -> Any:
+    values, keys = widened(elements, test_elements)
+    keys = op.Reshape(keys, [-1])
+    if dtype_of(test_elements).is_floating_point():
+        keys = op.Compress(keys, op.Not(op.IsNaN(keys)))
+    keys, _ = top_k(keys, 0, descending=False)
+    places = _count_before(keys, values, shape_of(elements), right=False)
+    nearest = op.Gather(op.Pad(keys, [0, 1]), places)
+    found = op.And(op.Less(places, length_of(keys, 0)), op.Equal(nearest, values))
+    return op.Not(found) if invert else found
+
+
+def running_extreme(test: str, self: ir.Value, dim: int) -> Any:
+    """`cummax` or `cummin`: each place takes on the best of a stretch that doubles."""
+    if not (rank := len(shape_of(self))):
+        return op.Identity(self), op.Constant(value_int=0)
+    (values,), length = widened(self), length_of(self, dim)
+    line = op.Range(0, length, 1)
+
+    def double(body: _Body, best: ir.Value, reach: ir.Value) -> Values:
+        back = body.Sub(line, reach)
+        earlier = body.Gather(best, body.Where(body.Less(back, 0), line, back), axis=dim)
+        own, other = (body.GatherElements(values, places, axis=dim) for places in (best, earlier))
+        # The later place wins a tie, and NaN wins over all.
+        wins = body.Or(getattr(body, test)(own, other), body.Not(body.Equal(own, own)))
+        reach = body.Mul(reach, 2)
+        return body.Less(reach, length), body.Where(wins, best, earlier), reach
+
+    start = op.Expand(along(line, dim, rank), op.Shape(self)), op.Constant(value_int=1)
+    best = _while(op.Greater(length, 1), start, shape_of(self), double)
+    return op.GatherElements(self, best, axis=dim), best

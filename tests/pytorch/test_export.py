@@ -1,0 +1,155 @@
+"""`export` itself: names, dynamic axes, the check, and what is left when it fails."""
+
+import collections
+import contextlib
+import subprocess
+import sys
+
+import onnx
+import pytest
+import torch
+from building import op_types
+from pytorch.modules import Lambda, as_feed, example
+from torch import nn
+
+import companionforge_rewrite as cf
+from companionforge_rewrite import files
+from companionforge_rewrite.pytorch import ExportError, checking, export, layers
+
+
+def shapes(values):
+    return {
+        value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for value in values
+    }
+
+
+def test_inputs_and_outputs_are_named_and_only_voxel_counts_are_dynamic(tmp_path):
+    class Nested(nn.Module):
+        def forward(self, batch, factor, *, fine, style):
+            out = batch["feats"].mul_(factor) + style
+            pair = collections.namedtuple("Pair", "sum count")(out, len(fine))
+            return {"pair": pair, "fine": fine, "rest": [None, batch["coords"] + 1]}
+
+    (feats, coords), path = example(), tmp_path / "model.onnx"
+    kwargs = {"style": torch.ones(1, 4), "fine": coords[:40, 1:]}
+    assert export(Nested(), ({"feats": feats, "coords": coords}, 2), path, kwargs) is None
+    graph = onnx.load(path).graph
+    assert shapes(graph.input) == {
+        "batch_feats": ["voxels", 4],
+        "batch_coords": ["voxels", 4],
+        "fine": ["voxels_2", 3],
+        "style": [1, 4],
+    }
+    assert list(shapes(graph.output)) == ["pair_sum", "pair_count", "fine_out", "rest_1"]
+    assert torch.equal(feats, example()[0])
+
+
+def test_the_module_stays_as_it_was_and_the_file_holds_none_of_its_source(tmp_path):
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.conv, self.known = nn.BatchNorm1d(4), layers.SubMConv3d(4, 9), {}
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, feats, coords):
+            self.calls += 1
+            self.known[0] = self.last = self.norm(feats)
+            return self.conv(layers.SparseTensor(self.last, coords))
+
+    module, path = Caching(), tmp_path / "model.onnx"
+    module(*example())
+    state, last = {name: x.clone() for name, x in module.state_dict().items()}, module.last
+    report = export(module, example(), path, fuse=True, output_names=["a", "b"])
+    assert report.counts == {"SparseConv3D": 1}
+    assert report.layers[0].module == "conv"
+    torch.testing.assert_close(dict(module.state_dict()), state)
+    assert module.norm.training
+    assert module.last is last is module.known[0]
+    assert not {"int", "len"} & set(globals())
+    assert b".py" not in path.read_bytes()
+    assert list(tmp_path.iterdir()) == [path]
+    wanted = module.eval()(*example(1, 99)).features
+    actual = cf.create_session(path).run(["a"], as_feed(example(1, 99)))[0]
+    torch.testing.assert_close(torch.from_numpy(actual), wanted)
+
+
+def test_large_weights_go_beside_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_EMBEDDED_BYTES", 0)
+    module = Lambda(lambda feats, _, linear: linear(feats), nn.Linear(4, 300))
+    export(module, example(), tmp_path / "model.onnx")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    assert op_types(onnx.load(tmp_path / "model.onnx")) == ["Gemm"]
+
+
+class Frozen:
+    """Hides the row count from the tracer."""
+
+    def __call__(self, feats, coords):
+        return feats / (150 if torch.compiler.is_compiling() else len(feats))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (Frozen(), r"differs from the module on fewer voxels: output\[0, 0\]"),
+        (lambda feats, _: feats + torch.rand_like(feats), "differs from the module on the example"),
+        (lambda feats, _: feats if len(feats) < 5000 else -feats, "another path on 10007 rows"),
+        (lambda feats, _: feats if len(feats) % 2 else -feats, "another path on 19 rows"),
+        (lambda feats, _: feats if feats.sum() > 0 else -feats, r"data-dependent(.|\n)*feats.sum"),
+        (lambda feats, _: feats.view(150, 4), "fails on fewer voxels.*Give check_args"),
+        (lambda feats, _: object(), "forward returns a object"),
+    ],
+)
+def test_a_wrong_export_raises_and_leaves_the_old_file(function, message, tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_text("old")
+    with pytest.raises(ExportError, match=message):
+        export(Lambda(function), example(), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_check_args_can_show_that_two_paths_agree(tmp_path):
+    module = Lambda(lambda feats, _: feats * 2 if len(feats) < 200 else feats + feats)
+    export(module, example(), tmp_path / "model.onnx", check_args=[example(1, 300)])
+    assert op_types(onnx.load(tmp_path / "model.onnx")) == ["Mul"]
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "message"),
+    [
+        (example()[:1], {}, "do not fit forward"),
+        ((1, 2), {}, "no argument is a tensor"),
+        ((example()[0], example()[1].numpy()), {}, "coords is a ndarray"),
+        ((layers.SparseTensor(*example()), 0), {}, "feats is a SparseTensor"),
+        (example(count=1), {}, "give 2 or more rows"),
+        (example(), {"dynamic_axes": {"x": {0: "n"}}}, "the inputs are"),
+        (example(), {"dynamic_axes": {"feats": {2: "n"}}}, "which it lacks"),
+        (example(), {"output_names": ["feats"]}, "a new name for each"),
+        (example(), {"opset": 11}, "opset must be from 18"),
+    ],
+)
+def test_bad_arguments_are_named(args, options, message, tmp_path):
+    with pytest.raises(ExportError, match=message):
+        export(Lambda(lambda feats, _: feats + 1), args, tmp_path / "model.onnx", **options)
+
+
+@pytest.mark.parametrize(("error", "passes"), [(1e-6, True), (1e-1, False)])
+def test_only_rounding_may_take_a_value_across_a_threshold(error, passes, tmp_path):
+    feats, coords = example()
+    feats[0, 0], path = 0, tmp_path / "model.onnx"
+    export(Lambda(lambda feats, coords: coords[feats[:, 0] > 0]), (feats, coords), path)
+
+    def eager(inputs):
+        return {"output": inputs["coords"][inputs["feats"][:, 0] + error > 0]}
+
+    inputs = {"feats": feats, "coords": coords}
+    checker = checking.Checker(path, eager, 1e-4, is_fused=False)
+    with contextlib.nullcontext() if passes else pytest.raises(ExportError, match="output is"):
+        checker.check("it", inputs, eager(inputs))
+
+
+def test_without_torch_the_error_names_the_extra():
+    code = "import sys; sys.modules['torch'] = None; import companionforge_rewrite.pytorch"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "`torch` extra" in result.stderr

@@ -1,0 +1,153 @@
+"""The operators that PyTorch's exporter refuses or gets wrong, each against PyTorch."""
+
+import pytest
+import torch
+from building import forms
+from pytorch.modules import Exported, Lambda, example
+from torch import nn
+from torch.nn import functional
+
+
+def searches(feats, coords):
+    keys, order = coords[:, 1].sort(stable=True)
+    queries, reals = coords[:, 1:] - 1, feats[:, 0].sort().values
+    by_column = coords.T.contiguous().sort(dim=1).values
+    return (
+        torch.searchsorted(keys, queries),
+        torch.searchsorted(keys, queries.long(), right=True, out_int32=True),
+        torch.searchsorted(coords[:, 1].contiguous(), queries, side="right", sorter=order),
+        torch.searchsorted(by_column, coords.T.contiguous() + 1),
+        torch.searchsorted(keys, 3),
+        torch.searchsorted(keys, 2.5),
+        torch.searchsorted(keys, feats * 3),
+        torch.searchsorted(keys[:0], queries),
+        torch.bucketize(feats, reals),
+        torch.bucketize(feats, torch.tensor([-1.0, 0.0, 0.5]), right=True),
+        torch.isin(coords, coords[:5, 2] * 2),
+        torch.isin(coords, coords[:0, 0], invert=True),
+        torch.isin(feats.round(), feats[:3, 0].round().log()),
+    )
+
+
+def sorts(feats, coords):
+    odd = feats.round().log()  # with ties, infinities and NaN
+    return (
+        coords[:, 1].argsort(stable=True),
+        *coords.sort(dim=0, descending=True, stable=True),
+        *(coords[:, 1] > 2).sort(stable=True),
+        *coords.to(torch.uint8).sort(dim=1, stable=True),
+        *odd.sort(dim=0, stable=True),
+        *odd.sort(dim=0, stable=True, descending=True),
+        *coords.cummax(0),
+        *coords[:, 2].cummin(-1),
+        *odd.cummax(1),
+        *coords[:, 1].unique(return_inverse=True, return_counts=True),
+        *(coords // 2).unique(dim=0, return_inverse=True, return_counts=True),
+        *coords.to(torch.int16).unique(return_inverse=True),
+        *coords[:, 0].unique_consecutive(return_counts=True),
+        coords[:, 1].bincount(),
+    )
+
+
+def scatters(feats, coords):
+    index = (coords[:, 1:2] * 2).long().expand(-1, 4)
+    start, rows = torch.linspace(-1, 1, 48).view(12, 4), index[:, 0]
+    return (
+        *(
+            base.scatter_reduce(0, index, feats, reduce, include_self=include_self)
+            for base in (start, torch.zeros(12, 4))
+            for reduce in ("mean", "sum", "amax", "amin")
+            for include_self in (True, False)
+        ),
+        start.scatter_reduce(0, index[:-2, :3], feats, "mean"),
+        (start * 9).long().scatter_reduce(0, index, (feats * 9).long(), "mean"),
+        start.scatter_add(0, index[:-2, :3], feats),
+        start.index_reduce(0, rows, feats, "mean", include_self=False),
+        torch.zeros(12, 4).half().index_add(0, rows, feats.sign().half()),
+        start.index_add(0, rows, feats),
+        start.index_put((rows,), feats, accumulate=True),
+    )
+
+
+def arithmetic(feats, coords):
+    mask = coords[:, 1] > 1
+    mask &= coords[:, 2] < 4
+    return (
+        (coords - 3) // 2,
+        coords[:, 1] << 4 | coords[:, 2],
+        coords << coords,
+        (coords.long() * (2**53 + 1)).sum(1),
+        coords[:, 1:].long().cumprod(1),
+        coords % len(coords),
+        functional.scaled_dot_product_attention(*[feats[None, None]] * 3, mask[:, None] & mask),
+        mask,
+        feats.mT,
+        coords * (coords[:, 1].max().item() + 1),
+        coords * int(coords[:, 1:].sum()),
+        torch.arange(len(feats)) / len(feats),
+        feats.new_zeros(int(coords[:, 1].max()) + 1),
+    )
+
+
+@pytest.mark.parametrize("function", [searches, sorts, scatters, arithmetic])
+def test_operators_match_pytorch_on_more_rows_than_were_traced(function, tmp_path):
+    exported = Exported(Lambda(function), example(count=20, grid=(2, 4, 4, 4)), tmp_path)
+    for args in (example(1, 400), example(2, 7), example(3, 3000, (2, 6, 20, 20))):
+        exported.assert_gives(args, function(*args))
+
+
+@pytest.mark.parametrize("opset", [18, 23])
+def test_sizes_that_data_makes_need_no_bounds_from_the_module(opset, tmp_path):
+    def forward(feats, coords, norm, attention):
+        kept = norm(feats[feats[:, 0] > 0])
+        kept = kept[kept[:, 1] > -1][None]
+        keys = (kept[..., 2] > -9)[:, None, None]
+        padded = functional.scaled_dot_product_attention(*[kept[None]] * 3, keys)
+        return padded, attention(kept, kept, kept, need_weights=False)[0]
+
+    module = Lambda(forward, nn.BatchNorm1d(4), nn.MultiheadAttention(4, 2, batch_first=True))
+    exported = Exported(module, example(), tmp_path, opset=opset)
+    for args in (example(1, 400), (torch.ones(1, 4), example(count=1)[1])):
+        with torch.no_grad():
+            exported.assert_gives(args, module.eval()(*args))
+
+
+def by_sort(keys, queries):
+    ordered, order = keys.sort()
+    places = torch.searchsorted(ordered, queries).clamp(max=len(keys) - 1)
+    return torch.where(ordered[places] == queries, order[places], -1)
+
+
+def by_argsort_from_the_right(keys, queries):
+    order = keys.argsort(stable=True)
+    places = (torch.searchsorted(keys[order], queries, right=True) - 1).clamp_min(0)
+    return order[places].masked_fill(keys[order][places] != queries, -1)
+
+
+def by_sorter(keys, queries):
+    order = keys.argsort()
+    places = torch.searchsorted(keys, queries.flatten(), sorter=order).view_as(queries)
+    rows = order[places.clamp(0, len(keys) - 1)]
+    return torch.where((places < len(keys)) & (keys[rows] == queries), rows, -1)
+
+
+def by_bucketize(keys, queries):
+    ordered, order = keys.sort()
+    places = torch.bucketize(queries, ordered) % len(keys)
+    return torch.where(ordered[places] == queries, order[places], -1)
+
+
+@pytest.mark.parametrize("find", [by_sort, by_argsort_from_the_right, by_sorter, by_bucketize])
+def test_a_convolution_by_searchsorted_fuses_whole(find, tmp_path):
+    def forward(feats, coords, linear):
+        strides = torch.tensor([2**30, 2**20, 2**10, 1])
+        keys = ((coords.long() + 1) * strides).sum(1)
+        steps = ((torch.ones(3, 3, 3).nonzero() - 1) * strides[1:]).sum(1)
+        rows = find(keys, keys[:, None] + steps)
+        return (linear((feats[rows] * (rows >= 0)[..., None]).flatten(1)),)
+
+    module, args = Lambda(forward, nn.Linear(108, 3)), example(1, 5000, (2, 20, 20, 20))
+    exported = Exported(module, example(), tmp_path)
+    assert (forms(exported.report), exported.machinery) == (["keyed"], [])
+    with torch.no_grad():
+        exported.assert_gives(args, module(*args))
