@@ -79,4 +79,4 @@ def _tables() -> tuple[Table, Table]:
 PATCHES, FACING = _tables()
 PATCH_COUNTS: Table = PATCHES.max(axis=1) + 1
 IS_CUT: Table = (PATCHES[:, [_edge(0, 2**axis) for axis in range(3)]] >= 0).astype(np.int64)
-IS_AMBIGUOUS: Table = FACING.any(axis=1).astype(np.int64)
+IS_AMBIGUOUS: Table = abs(FACING).sum(axis=1)

@@ -1,8 +1,7 @@
 """TRELLIS's structured-latent mesh decoder, from PyTorch to a fused model to a mesh file.
 
     python examples/trellis_decoder.py --small
-    python examples/trellis_decoder.py --checkpoint slat_dec_mesh_swin8_B_64l8m256c_fp16.safetensors \
-        --latents slat.npz
+    python examples/trellis_decoder.py --checkpoint decoder.safetensors --latents slat.npz
 
 With no checkpoint the weights are random, and the mesh is a rough coat on the voxels.
 """

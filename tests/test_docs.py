@@ -13,7 +13,9 @@ def test_generated_pages_are_current():
         assert path.read_text(encoding="utf-8") == text, "run docs/generate.py"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/writing-rules.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/pytorch.md", "docs/usage.md", "docs/writing-rules.md"]
+)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     shutil.copy(TESTDATA / "demo/block.onnx", tmp_path / "model.onnx")
     monkeypatch.chdir(tmp_path)

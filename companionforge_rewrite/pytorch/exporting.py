@@ -15,7 +15,7 @@ from companionforge_rewrite import files
 from companionforge_rewrite.api import optimize
 from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch import checking
-from companionforge_rewrite.pytorch.open_sizes import OpenSizes
+from companionforge_rewrite.pytorch.open_sizes import OpenSizes, check_paths
 from companionforge_rewrite.pytorch.signature import (
     Axes,
     Call,
@@ -25,8 +25,8 @@ from companionforge_rewrite.pytorch.signature import (
     voxel_axes,
     with_fewer_rows,
 )
-from companionforge_rewrite.pytorch.spconv_layers import standing_in_for_spconv
-from companionforge_rewrite.pytorch.tracing import trace
+from companionforge_rewrite.pytorch.spconv_layers import stand_in_for_spconv, traceable_tensors
+from companionforge_rewrite.pytorch.tracing import trace, translate
 from companionforge_rewrite.report import Report
 from companionforge_rewrite.runtime import register_kernels
 
@@ -73,9 +73,9 @@ def export(
         examples[_FEWER] = with_fewer_rows(call.inputs, axes)
 
     def eager(inputs: Tensors) -> Tensors:
-        twin = _copy(module)  # a fresh one, as forward may keep something of its input
-        with torch.no_grad(), standing_in_for_spconv(twin):
-            return call.run(twin, cloned(inputs))
+        with torch.no_grad():
+            # A fresh copy, as forward may keep something of its input.
+            return call.run(_copy(module), cloned(inputs))
 
     with OpenSizes() as sizes:
         wanted = {label: _reference(eager, label, inputs) for label, inputs in examples.items()}
@@ -85,9 +85,10 @@ def export(
     if tolerance is None:
         dtypes = {x.dtype for x in (*module.parameters(), *call.inputs.values())}
         tolerance = 1e-2 if torch.float16 in dtypes else 1e-4
-    twin = _copy(module)
-    with standing_in_for_spconv(twin):
-        model = trace(twin, call, sizes, axes, examples.values(), names, opset)
+    with traceable_tensors():
+        program = trace(lambda: _copy(module), call, sizes, axes)
+    check_paths(program, [list(inputs.values()) for inputs in examples.values()])
+    model = translate(program, call, axes, names, opset)
     report = optimize(model) if fuse else None
 
     def check(draft: Path) -> None:
@@ -100,14 +101,15 @@ def export(
 
 
 def _copy(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy in eval mode. It shares the parameters, which forward does not change."""
-    memo: dict[int, Any] = {id(parameter): parameter for parameter in module.parameters()}
+    """A copy in eval mode, with our layers in place of spconv's."""
+    memo: dict[int, Any] = {}
     for part in module.modules():
         # What a run with gradients has left behind cannot be copied as it is.
         tensors = (value for value in vars(part).values() if isinstance(value, torch.Tensor))
         memo |= {id(tensor): tensor.detach().clone() for tensor in tensors}
     twin = copy.deepcopy(module, memo)
     twin.eval()
+    stand_in_for_spconv(twin)
     return twin
 
 

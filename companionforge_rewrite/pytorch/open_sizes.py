@@ -34,7 +34,7 @@ class _BoundedSizes(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **kwargs or {})
         for tensor in pytree.tree_leaves(result):
-            for size in tensor.shape if isinstance(tensor, torch.Tensor) else ():
+            for size in getattr(tensor, "shape", ()):
                 if symbolic_shapes.free_unbacked_symbols(size) and size.node.expr not in self._seen:
                     self._seen.add(size.node.expr)
                     if size.node.expr.is_symbol:
@@ -75,13 +75,14 @@ class OpenSizes(TorchFunctionMode):
         frame = sys._getframe(1)
         while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "torch":
             frame = frame.f_back
-        self._scopes[id(frame.f_globals)] = frame.f_globals
+        if not str(frame.f_globals.get("__name__")).startswith(f"{__package__}."):
+            self._scopes[id(frame.f_globals)] = frame.f_globals
         return func(*args, **kwargs or {})
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Shadow `int` and `len` in those files, and bound the sizes that data makes."""
-        added = [(s, name) for s in self._scopes.values() for name in _SYMBOLIC if name not in s]
+    def tracing(self, builtins: Sequence[str]) -> Iterator[None]:
+        """Shadow some of `int` and `len` in those files, and bound the sizes that data makes."""
+        added = [(s, name) for s in self._scopes.values() for name in builtins if name not in s]
         try:
             for scope, name in added:
                 scope[name] = _SYMBOLIC[name]

@@ -16,6 +16,12 @@ from companionforge_rewrite.pytorch.layers import SparseTensor
 Tensors = dict[str, torch.Tensor]
 Axes = Mapping[str, Mapping[int, str]]
 
+_NUMBERS = {
+    bool | torch.SymBool: torch.bool,
+    int | torch.SymInt: torch.int64,
+    float | torch.SymFloat: torch.float32,
+}
+
 
 def _named(stem: str, path: Sequence[Any]) -> str:
     keys = (dataclasses.astuple(key)[0] for key in path)
@@ -77,12 +83,8 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 def _outputs(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield name or "output", value
-    elif isinstance(value, bool | torch.SymBool):
-        yield name or "output", torch.full((), value, dtype=torch.bool)
-    elif isinstance(value, int | torch.SymInt):
-        yield name or "output", torch.full((), value, dtype=torch.int64)
-    elif isinstance(value, float | torch.SymFloat):
-        yield name or "output", torch.full((), value, dtype=torch.float32)
+    elif dtypes := [dtype for kind, dtype in _NUMBERS.items() if isinstance(value, kind)]:
+        yield name or "output", torch.full((), value, dtype=dtypes[0])
     elif isinstance(value, tuple | list) and not hasattr(value, "_fields"):
         for number, item in enumerate(value):
             yield from _outputs(f"{name or 'output'}_{number}", item)

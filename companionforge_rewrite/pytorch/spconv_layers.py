@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -19,7 +19,6 @@ from companionforge_rewrite.pytorch.layers.voxels import Kernel, Pairs, Voxels
 
 # Our entry in a tensor's `indice_dict`, by which layers with no `indice_key` share work too.
 _VOXELS = object()
-_PLAIN_PYTORCH = ("spconv.pytorch", "spconv.pytorch.identity", "spconv.pytorch.modules")
 
 
 class _UnsupportedError(Exception):
@@ -115,19 +114,25 @@ def _global_pool(layer: Any, x: Any) -> torch.Tensor:
     return reduce_rows(x.features, x.indices[:, 0].long(), x.batch_size, "max")
 
 
-def _unknown(layer: Any, *_: Any) -> None:
+def _unknown(*_: Any, **__: Any) -> None:
     raise _UnsupportedError("is not supported")
 
 
-_FORWARDS: dict[str, Callable[..., Any] | None] = {
+_FORWARDS: dict[str, Callable[..., Any]] = {
     "SparseConvolution": _convolution,
     "SparseMaxPool": lambda layer, x: _pool(layer, x, "max"),
     "SparseAvgPool": lambda layer, x: _pool(layer, x, "mean"),
     "SparseGlobalMaxOrAvgPool": _global_pool,
-    "AddTable": None,
-    "ConcatTable": None,
-    "JoinTable": None,
 }
+
+
+def _is_plain_pytorch(kind: type) -> bool:
+    is_table = kind.__name__ in ("AddTable", "ConcatTable", "JoinTable")
+    return is_table or kind.__module__.removeprefix("spconv.pytorch") in (
+        "",
+        ".identity",
+        ".modules",
+    )
 
 
 def _stand_in(layer: torch.nn.Module, path: str) -> None:
@@ -136,10 +141,9 @@ def _stand_in(layer: torch.nn.Module, path: str) -> None:
         c for c in kind.__mro__ if c.__module__.startswith("spconv.") and "forward" in vars(c)
     )
     owner = next(owners, None)
-    if owner is None or owner.__module__ in _PLAIN_PYTORCH:
+    if owner is None or _is_plain_pytorch(owner):
         return
-    if (run := _FORWARDS.get(owner.__name__, _unknown)) is None:
-        return
+    run: Callable[..., Any] = _FORWARDS.get(owner.__name__, _unknown)
 
     def forward(self: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -152,14 +156,14 @@ def _stand_in(layer: torch.nn.Module, path: str) -> None:
     layer.__class__ = ours if kind is owner else type(kind.__name__, (kind, ours), {})
 
 
-@contextlib.contextmanager
-def standing_in_for_spconv(module: torch.nn.Module) -> Iterator[None]:
-    """Change the spconv layers of `module` for good, and let its tensors be traced meanwhile."""
-    core = sys.modules.get("spconv.pytorch.core")
-    if core is None:
-        yield
-        return
+def stand_in_for_spconv(module: torch.nn.Module) -> None:
     for path, layer in module.named_modules():
         _stand_in(layer, path)
-    with mock.patch.object(core, "SPCONV_FX_TRACE_MODE", True):
-        yield
+
+
+def traceable_tensors() -> contextlib.AbstractContextManager[Any]:
+    """spconv's own switch for tracing, which keeps its tensors from asserting on their sizes."""
+    core = sys.modules.get("spconv.pytorch.core")
+    return (
+        mock.patch.object(core, "SPCONV_FX_TRACE_MODE", True) if core else contextlib.nullcontext()
+    )

@@ -8,7 +8,7 @@ import logging
 import os
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -16,10 +16,11 @@ import torch
 from onnx_ir.passes import common as passes
 from onnxscript.rewriter import RewriteRuleSet
 from onnxscript.rewriter.rules import common
+from torch.fx.experimental import _config
 
 from companionforge_rewrite.errors import ExportError
-from companionforge_rewrite.pytorch.open_sizes import OpenSizes, check_paths
-from companionforge_rewrite.pytorch.signature import Axes, Call, Tensors, cloned
+from companionforge_rewrite.pytorch.open_sizes import OpenSizes
+from companionforge_rewrite.pytorch.signature import Axes, Call, cloned
 from companionforge_rewrite.pytorch.translations import TRANSLATIONS
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -38,58 +39,67 @@ def _quiet() -> Iterator[None]:
 
 
 class _Flat(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module, call: Call, sizes: OpenSizes) -> None:
+    def __init__(self, module: torch.nn.Module, call: Call) -> None:
         super().__init__()
-        self.module, self._call, self._sizes = module, call, sizes
+        self.module, self._call = module, call
 
     def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        with self._sizes.tracing():
-            named = dict(zip(self._call.inputs, inputs, strict=True))
-            # Each output needs a value of its own to take its name.
-            return [x.clone() for x in self._call.run(self.module, named).values()]
+        outputs = self._call.run(self.module, dict(zip(self._call.inputs, inputs, strict=True)))
+        return [x.clone() for x in outputs.values()]  # each needs a value of its own to name
 
 
-def trace(
-    module: torch.nn.Module,
-    call: Call,
-    sizes: OpenSizes,
-    axes: Axes,
-    examples: Iterable[Tensors],
-    outputs: list[str],
-    opset: int,
-) -> ir.Model:
-    inputs = cloned(call.inputs)
-    shapes = [dict(axes.get(name, {})) for name in inputs]
-    dynamic = [dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in shapes]
+@contextlib.contextmanager
+def _as_export_error() -> Iterator[None]:
     try:
-        with (
-            _quiet(),
-            torch.no_grad(),
-            torch.fx.experimental._config.patch(backed_size_oblivious=True),
-        ):  # type: ignore[attr-defined]
-            program = torch.export.export(
-                _Flat(module, call, sizes).eval(),
-                (list(inputs.values()),),
-                dynamic_shapes=(dynamic,),
-                strict=False,
-                prefer_deferred_runtime_asserts_over_guards=True,
-            )
-        check_paths(program, [list(example.values()) for example in examples])
         with _quiet():
-            exported = torch.onnx.export(
-                program,
-                input_names=list(inputs),
-                output_names=outputs,
-                dynamic_shapes=(shapes,),
-                opset_version=opset,
-                custom_translation_table=TRANSLATIONS,
-                optimize=False,  # the optimiser changes numbers
-                verbose=False,
-            )
+            yield
     except ExportError:
         raise
     except Exception as error:  # the module's own code may raise anything
         raise ExportError(f"PyTorch cannot export the module: {_cause(error)}") from error
+
+
+def trace(
+    copy: Callable[[], torch.nn.Module], call: Call, sizes: OpenSizes, axes: Axes
+) -> torch.export.ExportedProgram:
+    """Trace a `copy()` of the module."""
+    dynamic = [dict.fromkeys(axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in call.inputs]
+
+    def attempt(*builtins: str) -> torch.export.ExportedProgram:
+        flat = _Flat(copy(), call).eval()
+        flat.forward = sizes.tracing(builtins)(flat.forward)  # type: ignore[method-assign]
+        # As torch.onnx.export has it, so that the trace holds for one row too.
+        with _as_export_error(), torch.no_grad(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            return torch.export.export(
+                flat,
+                (list(cloned(call.inputs).values()),),
+                dynamic_shapes=(dynamic,),
+                strict=False,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+
+    try:
+        return attempt("int", "len")
+    except ExportError:
+        with contextlib.suppress(ExportError):  # the module may need the real `int`, as a dtype
+            return attempt("len")
+        raise
+
+
+def translate(
+    program: torch.export.ExportedProgram, call: Call, axes: Axes, outputs: list[str], opset: int
+) -> ir.Model:
+    with _as_export_error():
+        exported = torch.onnx.export(
+            program,
+            input_names=list(call.inputs),
+            output_names=outputs,
+            dynamic_shapes=([dict(axes.get(name, {})) for name in call.inputs],),
+            opset_version=opset,
+            custom_translation_table=TRANSLATIONS,
+            optimize=False,  # the optimiser changes numbers
+            verbose=False,
+        )
     assert exported is not None
     _tidy(exported.model)
     return exported.model

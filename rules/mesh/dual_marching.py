@@ -108,7 +108,7 @@ class _Proof:
         return self.first(name, found)  # type: ignore[no-any-return]
 
     def kept(self, element: Expr, *axes: t.Var) -> tuple[dict[Any, Expr], Expr] | None:
-        """For an element of a list that a mask over `axes` keeps: its place on them, and the mask."""
+        """For an entry of a list that a mask over `axes` keeps: its place, and the mask."""
         facts, shape = self.facts, extents(axes)
         assert isinstance(element, t.Load)
         for entry in t.find(t.Kept, facts.trace(element)):
@@ -263,8 +263,8 @@ def dual_marching(op: Any, out: ir.Value) -> ir.Value | None:
         strides,
     )
     vertex = t.Var("vertex", glue.shape(vertices)[1])
-    owner, patch = (t.Load(vertices, (column, vertex)) for column in range(2))
-    owner = position(owner, proof.cell.extent)
+    owner = position(t.Load(vertices, (0, vertex)), proof.cell.extent)
+    patch = t.Load(vertices, (1, vertex))
     fields = [*(t.Load(value, (owner,)) for value in (proof.cells, rows, cases)), patch]
     patches = glue.adopt(mesh.patches, (vertex.extent, len(fields)))
     for column, formula in enumerate(fields):

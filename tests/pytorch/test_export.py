@@ -109,6 +109,11 @@ def test_a_wrong_export_raises_and_leaves_the_old_file(function, message, tmp_pa
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
+def test_int_may_still_serve_as_a_dtype(tmp_path):
+    export(Lambda(lambda _, coords: coords.to(int)), example(), tmp_path / "model.onnx")
+    assert op_types(onnx.load(tmp_path / "model.onnx")) == ["Cast"]
+
+
 def test_check_args_can_show_that_two_paths_agree(tmp_path):
     module = Lambda(lambda feats, _: feats * 2 if len(feats) < 200 else feats + feats)
     export(module, example(), tmp_path / "model.onnx", check_args=[example(1, 300)])

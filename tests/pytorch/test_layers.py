@@ -135,7 +135,7 @@ def test_bad_input_is_named(layer, coords, message):
 def every_layer(feats, coords, network, subdivide, mesher):
     x = network(layers.SparseTensor(feats, coords, (2**15,) * 3))
     x = subdivide(subdivide(x), x.features.repeat_interleave(8, 0).repeat(1, 2).float() > 0)
-    return x.features, x.coords, mesher(x, x.coords[:, -3:] % 3 > 0)
+    return x.features, x.coords, mesher(x, x.features[:, 1:] < 0.1)
 
 
 @pytest.mark.parametrize("columns", [4, 3])

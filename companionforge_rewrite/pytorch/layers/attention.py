@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -68,7 +69,7 @@ class _HeadNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         unit = functional.normalize(x.float(), dim=-1)
-        return (unit * self.gamma * x.shape[-1] ** 0.5).to(x.dtype)
+        return (unit * self.gamma * math.sqrt(x.shape[-1])).to(x.dtype)
 
 
 class WindowAttention(SparseModule):

@@ -42,6 +42,12 @@ def convolve_pairs(
     return out if bias is None else out + bias
 
 
+def _take_trellis_names(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    for name in ("weight", "bias"):
+        if (wrapped := f"{prefix}conv.{name}") in state:
+            state[prefix + name] = state.pop(wrapped)
+
+
 class _Convolution(SparseModule):
     """`weight` is `[out, k0, k1, k2, in]`."""
 
@@ -53,6 +59,7 @@ class _Convolution(SparseModule):
         self.bias = (
             nn.Parameter(torch.empty(out_channels).uniform_(-bound, bound)) if bias else None
         )
+        self.register_load_state_dict_pre_hook(_take_trellis_names)
 
     @property
     def _is_pointwise(self) -> bool:
@@ -62,12 +69,6 @@ class _Convolution(SparseModule):
 
     def _pointwise(self, x: SparseTensor) -> SparseTensor:
         return x.replace_feature(pointwise(x.features, self.weight, self.bias))
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name in ("weight", "bias"):
-            if (wrapped := f"{prefix}conv.{name}") in state:  # as TRELLIS names them
-                state[prefix + name] = state.pop(wrapped)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[-1]}, {self.weight.shape[0]}, {self.kernel}"

@@ -23,6 +23,6 @@ class DualGrid(SparseModule):
 
         Returns `[faces, 3]` rows of `x`.
         """
-        rings = rows_at(x.coords, np.reshape(_RINGS, (-1, 3))).unflatten(1, (3, 4))
+        rings = rows_at(x.coords, np.reshape(_RINGS, (-1, 3))).view(-1, 3, 4)
         quads = rings[flags & (rings >= 0).all(2)]
         return quads[:, integers([0, 1, 2, 0, 2, 3], quads)].reshape(-1, 3)

@@ -72,7 +72,7 @@ class FlexiCubes(nn.Module):
     """Meshes one object in the cube from -0.5 to 0.5, which has `resolution` cells along an axis.
 
     This is TRELLIS's use of FlexiCubes in eval mode, without its dense grid. A corner takes the
-    mean of what its cells give it. Any other corner is outside, and any other cell has zero weights.
+    mean of what its cells give it. Any other corner is outside, and any other cell has weights 0.
     """
 
     def __init__(self, resolution: int) -> None:

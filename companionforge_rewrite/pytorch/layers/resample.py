@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 import numpy as np
 import torch
@@ -80,8 +81,8 @@ class Downsample(SparseModule):
     def forward(self, x: SparseTensor) -> SparseTensor:
         cells = x.coords.long() // x.voxels.by_column(self.factor, 1)
         coords, parents = torch.unique(cells, dim=0, return_inverse=True)
-        sizes = x.spatial_shape and zip(x.spatial_shape, self.factor, strict=True)
-        coarse = Voxels(coords.to(x.coords.dtype), sizes and [-(-n // f) for n, f in sizes])
+        shape = x.voxels.scaled_shape(lambda size, factor: -(-size // factor), self.factor)
+        coarse = Voxels(coords.to(x.coords.dtype), shape)
         coarse.origin = Parents(x.voxels, parents)
         return SparseTensor(reduce_rows(x.features, parents, coarse.count, self.reduction), coarse)
 
@@ -124,5 +125,4 @@ class Subdivide(SparseModule):
         return integers(offsets[:, -x.coords.shape[1] :], x.coords)
 
     def _voxels(self, x: SparseTensor, coords: Tensor) -> Voxels:
-        sizes = x.spatial_shape and zip(x.spatial_shape, self.factor, strict=True)
-        return Voxels(coords.to(x.coords.dtype), sizes and [n * f for n, f in sizes])
+        return Voxels(coords.to(x.coords.dtype), x.voxels.scaled_shape(operator.mul, self.factor))

@@ -51,7 +51,7 @@ class Kernel:
 
     @property
     def offsets(self) -> npt.NDArray[np.int64]:
-        return np.argwhere(np.ones(self.size)) * self.dilation - self.padding  # type: ignore[no-any-return]
+        return np.argwhere(np.ones(self.size)) * self.dilation - self.padding
 
     def out_shape(self, shape: Sequence[int]) -> Triple:
         axes = zip(shape, self.size, self.stride, self.padding, self.dilation, strict=True)
@@ -78,6 +78,9 @@ class Voxels:
     def by_column(self, spatial: Sequence[int], batch: int) -> Tensor:
         """A number for each column of the coords."""
         return integers([batch, *spatial][-self.coords.shape[1] :], self.coords)
+
+    def scaled_shape(self, scale: Callable[[int, int], int], factor: Triple) -> Triple | None:
+        return None if self.shape is None else tuple(map(scale, self.shape, factor))
 
     def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._shared:

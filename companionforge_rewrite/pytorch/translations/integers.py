@@ -32,7 +32,7 @@ def exact_sum(
     count = shape_of(self)[dim[0]] if dim and len(dim) == 1 and shape_of(self) else None
     is_short = isinstance(count, int) and 0 < count <= _MAX_ADDED
     if not (dim and is_short and self.dtype == INT64 and dtype in (-1, INT64)):
-        return core.aten_sum_dim_IntList(self, dim, keepdim, dtype)  # type: ignore[arg-type]
+        return core.aten_sum_dim_IntList(self, dim, keepdim, dtype)
     picks = ([column] if keepdim else column for column in range(count))  # type: ignore[arg-type]
     return functools.reduce(op.Add, (op.Gather(self, pick, axis=dim[0]) for pick in picks))
 

@@ -47,7 +47,7 @@ def _while(
     """Loop on int64 places and a scalar, and give the places. `step` gives `going` and both."""
     dims = [dim if isinstance(dim, int) else None for dim in shape]
     types: list[Any] = [(BOOL, []), (INT64, dims), (INT64, [])]
-    body, inputs = _Body(), [ir.val(None, *each) for each in [(INT64, []), *types]]
+    body, inputs = _Body(), [ir.val(None, INT64, []), *(ir.val(None, *each) for each in types)]
     outputs = step(body, *inputs[2:])
     for value, (dtype, sizes) in zip(outputs, types, strict=True):
         value.dtype, value.shape = dtype, ir.Shape(sizes)
