@@ -18,6 +18,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/exports.py
 	$(BIN)/python benchmarks/passes.py
 
 $(INSTALLED): pyproject.toml companionforge_rewrite/runtime/shim.c

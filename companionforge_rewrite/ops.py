@@ -88,6 +88,7 @@ def sparse_conv3d(
     grid: Tensor | None = None,
     outside: Literal["missing", "wrap"] | None = None,
     max_rows: int | None = None,
+    wanted: Tensor | None = None,
     coords: Tensor | None = None,
     fine_coords: Tensor | None = None,
     batch_column: int | None = None,
@@ -105,6 +106,7 @@ def sparse_conv3d(
     - `neighbours`, a table, with `zero_row`;
     - `sources`, `taps`, `targets` and `out_rows`, lists of pairs;
     - `keys`, `queries` and `steps`, with `grid`, `outside` and `max_rows`;
+    - `keys`, a query for each tap and `wanted`, with `max_rows`;
     - `coords`, with `batch_column`, `dilation`, `padding`, `lower` and `upper`;
     - those and `fine_coords` and `stride`, for an inverse convolution.
     """
@@ -118,7 +120,7 @@ def strided_conv3d(
     *,
     coords: Tensor,
     stride: Ints,
-    out_shape: Ints,
+    out_shape: Tensor,
     batch_column: int | None = None,
     dilation: Ints | None = None,
     padding: Ints | None = None,
@@ -175,7 +177,7 @@ def strided_pool(
     coords: Tensor,
     kernel: Ints,
     stride: Ints,
-    out_shape: Ints,
+    out_shape: Tensor,
     reduction: Reduction | None = None,
     batch_column: int | None = None,
     dilation: Ints | None = None,
@@ -309,7 +311,7 @@ def _build(op_type: str, arguments: Mapping[str, Any], form_name: str = "") -> S
     """Make a node from a factory's arguments, in the first form that takes the tensors given."""
     op = registry.lookup(registry.DOMAIN, op_type)
     given = {key: value for key, value in arguments.items() if value is not None and key != "name"}
-    if "queries" in given:
+    if {"queries", "steps"} <= given.keys():
         given.setdefault("grid", [-1])
     signatures = {form.name: [operand.name for operand in form.inputs] for form in op.forms}
     tensors = {key for key in given if any(key in names for names in signatures.values())}

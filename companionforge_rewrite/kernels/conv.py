@@ -16,7 +16,16 @@ from companionforge_rewrite.kernels.conv_blocks import (
 from companionforge_rewrite.kernels.halves import widen
 from companionforge_rewrite.kernels.indices import checked
 from companionforge_rewrite.kernels.jit import NO_FAULT, Array
-from companionforge_rewrite.kernels.neighbours import Neighbours, Search, by_coords, by_keys
+from companionforge_rewrite.kernels.keys import NO_GRID
+from companionforge_rewrite.kernels.neighbours import (
+    OWN_KEY,
+    Neighbours,
+    Search,
+    as_table,
+    by_coords,
+    by_keys,
+)
+from companionforge_rewrite.kernels.pages import MISSING
 from companionforge_rewrite.kernels.sites import active_sites, padding_of
 from companionforge_rewrite.kernels.voxels import Triple, as_columns, check_limits
 
@@ -55,14 +64,31 @@ def keyed(call: Call, features: Array, weight: Array, bias: Array, *key_inputs: 
     _convolve(call, features, bias, by_keys(call.attributes, *key_inputs))
 
 
+def searched(
+    call: Call,
+    features: Array,
+    weight: Array,
+    bias: Array,
+    keys: Array,
+    queries: Array,
+    wanted: Array,
+) -> None:
+    search = by_keys(call.attributes, keys[:, None], queries.ravel(), OWN_KEY, NO_GRID)
+    table = as_table(search, call.threads).reshape(queries.shape)
+    np.putmask(table, wanted == 0, MISSING)
+    _convolve(call, features, bias, table)
+
+
 def coordinate(call: Call, features: Array, weight: Array, bias: Array, coords: Array) -> None:
     check_limits("coords", coords, call.attributes)
     neighbours = by_coords(coords, coords, _offsets(call, weight), call.attributes["batch_column"])
     _convolve(call, features, bias, neighbours)
 
 
-def strided(call: Call, features: Array, weight: Array, bias: Array, coords: Array) -> None:
-    sites = active_sites(coords, weight.shape[1:4], call.attributes).coords
+def strided(
+    call: Call, features: Array, weight: Array, bias: Array, coords: Array, out_shape: Array
+) -> None:
+    sites = active_sites(coords, weight.shape[1:4], out_shape, call.attributes).coords
     origins, batch_column = sites * _stride(call), call.attributes["batch_column"]
     _convolve(
         call, features, bias, by_coords(coords, origins, _offsets(call, weight), batch_column)

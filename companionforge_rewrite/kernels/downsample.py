@@ -51,8 +51,10 @@ def coordinate(call: Call, features: Array, coords: Array) -> None:
     keyed(call, features, cells)
 
 
-def strided(call: Call, features: Array, coords: Array) -> None:
-    sites, rows, order, starts = active_sites(coords, call.attributes["kernel"], call.attributes)
+def strided(call: Call, features: Array, coords: Array, out_shape: Array) -> None:
+    sites, rows, order, starts = active_sites(
+        coords, call.attributes["kernel"], out_shape, call.attributes
+    )
     members, groups = rows[order], len(sites)
     _reduce(call, features, members, starts, call.float32_output(0, (groups, features.shape[1])))
     call.output(1, sites.shape)[:] = sites

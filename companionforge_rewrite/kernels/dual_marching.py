@@ -5,11 +5,9 @@ import numpy as np
 from companionforge_rewrite import cube_cases as cube
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.jit import Array, entry
-from companionforge_rewrite.kernels.neighbours import Search, as_table
+from companionforge_rewrite.kernels.neighbours import OWN_KEY, Search, as_table
 from companionforge_rewrite.kernels.parallel import Threads
 from companionforge_rewrite.registry.mesh import RING
-
-_OWN_KEY = np.zeros(1, np.int64)
 
 
 def dual_marching(
@@ -33,7 +31,7 @@ def dual_marching(
     quads = call.output(0, (len(edges), RING))
     _write_quads(edges, rings, (signs, cases, firsts), (cube.PATCHES, cube.RING_EDGES), quads)
 
-    rows, vertices = _find(threads, cell_keys, cells, _OWN_KEY), int(counts.sum())
+    rows, vertices = _find(threads, cell_keys, cells, OWN_KEY), int(counts.sum())
     outputs = call.output(1, (vertices, 4)), call.output(2, (vertices, len(steps)))
     _write_vertices((cells, cases, counts, surface), rows, corners, outputs)
     call.count(3, len(quads))
@@ -49,7 +47,7 @@ def _resolved(threads: Threads, cells: Array, signs: Array, strides: Array) -> A
     """The cases, with the opposite one for two cells that share an ambiguous face."""
     suspects, cases = np.flatnonzero(cube.IS_AMBIGUOUS[signs]), signs.copy()
     keys = cells[suspects]
-    across = _find(threads, keys, keys + cube.FACING[signs[suspects]] @ strides, _OWN_KEY)
+    across = _find(threads, keys, keys + cube.FACING[signs[suspects]] @ strides, OWN_KEY)
     cases[suspects[across[:, 0] >= 0]] ^= cube.CASES - 1
     return cases
 

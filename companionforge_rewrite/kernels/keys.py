@@ -10,14 +10,14 @@ from companionforge_rewrite.kernels.jit import NO_FAULT, Array, entry, inline
 
 MAX_VOLUME = 2.0**63
 
-_NO_GRID = [-1]
+NO_GRID = np.array([-1])
 _INT64_MAX = 2**63 - 1
 
 
 def grid_keys(cells: Array, grid: Array) -> tuple[Array, int | None]:
     """Each cell's row-major number and the grid's size, or with no grid the cells as they are."""
     shape = grid.tolist()
-    if shape == _NO_GRID:
+    if shape == NO_GRID.tolist():
         return cells.ravel(), None
     size = math.prod(shape)
     if min(shape, default=0) < 0 or size >= 2**63:

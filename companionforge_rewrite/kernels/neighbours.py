@@ -15,6 +15,7 @@ from companionforge_rewrite.kernels.simd import ceil_div
 from companionforge_rewrite.registry.spec import Attributes
 
 _BLOCK = 512
+OWN_KEY = np.zeros(1, np.int64)  # the steps of a search for each query itself
 
 
 class Search(NamedTuple):

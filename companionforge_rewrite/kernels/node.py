@@ -31,6 +31,7 @@ KERNELS: dict[tuple[str, str], Callable[..., None]] = {
     ("SparseConv3D", "indexed"): conv.indexed,
     ("SparseConv3D", "pairs"): conv.pairs,
     ("SparseConv3D", "keyed"): conv.keyed,
+    ("SparseConv3D", "searched"): conv.searched,
     ("SparseConv3D", "coordinate"): conv.coordinate,
     ("SparseConv3D", "strided"): conv.strided,
     ("SparseConv3D", "inverse"): conv.inverse,

@@ -24,7 +24,7 @@ class Sites(NamedTuple):
     starts: Array
 
 
-def active_sites(coords: Array, kernel: Triple, attributes: Attributes) -> Sites:
+def active_sites(coords: Array, kernel: Triple, out_shape: Array, attributes: Attributes) -> Sites:
     """The sites at which some tap finds a voxel."""
     check_limits("coords", coords, attributes)
     padding = padding_of(kernel, attributes["dilation"], attributes["padding"])
@@ -34,7 +34,7 @@ def active_sites(coords: Array, kernel: Triple, attributes: Attributes) -> Sites
         math.ceil(k * math.gcd(s, d) / s) for k, s, d in zip(kernel, stride, dilation, strict=True)
     )
     sites = np.empty((len(coords) * most, coords.shape[1]), np.int64)
-    geometry = kernel, stride, dilation, padding, attributes["out_shape"]
+    geometry = kernel, stride, dilation, padding, tuple(out_shape.tolist())
     rows = np.empty(len(sites), np.int64)
     sites = sites[: _list_sites(coords, attributes["batch_column"], geometry, sites, rows)]
     order, starts = sorted_groups(sites, attributes["sort_order"])

@@ -29,14 +29,15 @@ class Checker:
 
     def __init__(self, path: Path, eager: Eager, tolerance: float, *, is_fused: bool) -> None:
         self._path, self._eager, self._tolerance, self._is_fused = path, eager, tolerance, is_fused
+        self._kind = "fused export" if is_fused else "export"
 
     def check(self, label: str, inputs: Tensors, wanted: Tensors) -> None:
         difference = self._difference(self._run(self._path, label, inputs), wanted)
         if difference and not self._agrees_but_for_ties(label, inputs):
             raise ExportError(
-                f"the export differs from the module on {label}: {difference}. Look for a size or "
-                "a branch that Python works out from data, for randomness, and for a sort whose "
-                "ties matter, which needs stable=True"
+                f"the {self._kind} differs from the module on {label}: {difference}. Look for a "
+                "size or a branch that Python works out from data, for randomness, and for a sort "
+                "whose ties matter, which needs stable=True"
             )
 
     def _run(self, path: Path, label: str, inputs: Tensors) -> list[Array]:
@@ -49,7 +50,9 @@ class Checker:
             feed = {name: np.asarray(x.cpu().numpy(), order="C") for name, x in inputs.items()}
             return list(session.run(None, feed))
         except Exception as error:  # onnxruntime's errors share no base
-            raise ExportError(f"onnxruntime cannot run the export on {label}: {error}") from error
+            raise ExportError(
+                f"onnxruntime cannot run the {self._kind} on {label}: {error}"
+            ) from error
 
     def _difference(self, results: Sequence[Array], wanted: Tensors) -> str | None:
         for actual, (name, tensor) in zip(results, wanted.items(), strict=False):
@@ -100,7 +103,7 @@ class _DecidedTies(TorchDispatchMode):
     """Gives a comparison of floats the result among `masks` that differs only at near ties."""
 
     def __init__(self, masks: Sequence[torch.Tensor], tolerance: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._masks, self._tolerance = masks, tolerance
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

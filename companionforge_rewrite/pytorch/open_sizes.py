@@ -37,7 +37,8 @@ class _BoundedSizes(TorchFunctionMode):
             for size in getattr(tensor, "shape", ()):
                 if symbolic_shapes.free_unbacked_symbols(size) and size.node.expr not in self._seen:
                     self._seen.add(size.node.expr)
-                    if size.node.expr.is_symbol:
+                    spare, count = size.node.expr.as_coeff_Add()
+                    if count.is_symbol and spare >= 0:
                         torch._check(size > 1)
                         torch._check(size <= MAX_SIZE)
         return result

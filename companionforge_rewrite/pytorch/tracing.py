@@ -112,6 +112,8 @@ def _cause(error: BaseException) -> str:
     text = f"{type(error).__name__}: {str(error).strip()}".partition("\n\n")[0]
     if "inferred a static shape" in text:
         text += " The module fixes the voxel count: keep sizes out of Python's loops and NumPy."
+    if "data-dependent" in text:
+        text += " Python cannot branch on a tensor's value: take both paths, with torch.where."
     libraries = [os.path.dirname(str(m.__file__)) + os.sep for m in (torch, onnxscript, ir)]
     frames = [
         frame

@@ -12,7 +12,7 @@ from companionforge_rewrite.registry.coords import (
     check_limits,
     limits,
 )
-from companionforge_rewrite.registry.keys import KEY_ATTRIBUTES, key_inputs
+from companionforge_rewrite.registry.keys import KEY_ATTRIBUTES, MAX_ROWS, key_inputs
 from companionforge_rewrite.registry.spec import (
     FLOATS,
     INT64,
@@ -26,6 +26,7 @@ from companionforge_rewrite.registry.spec import (
 )
 from companionforge_rewrite.registry.strides import (
     GEOMETRY,
+    OUT_SHAPE,
     SITE_COUNT,
     SITES,
     SITES_ATTRIBUTES,
@@ -104,6 +105,20 @@ _KEYED = Form(
     (_check_taps,),
 )
 
+_SEARCHED = Form(
+    "searched",
+    "Tap `t` of output row `m` reads the row whose key is `queries[m, t]`, if it is wanted.",
+    (
+        *_LAYER,
+        Operand("keys", INT64, ("rows",), "Each row's key. A repeated one is an error."),
+        Operand("queries", INT64, ("out_rows", "taps"), "The key that each tap looks for."),
+        Operand("wanted", INTEGERS, ("out_rows", "taps"), "0 for a tap that finds nothing."),
+    ),
+    _output("out_rows"),
+    (MAX_ROWS,),
+    (_check_taps,),
+)
+
 _COORDINATE = Form(
     "coordinate",
     "Submanifold: tap `(t0, t1, t2)` of a voxel reads the voxel of the same batch item at "
@@ -117,7 +132,7 @@ _COORDINATE = Form(
 _STRIDED = Form(
     "strided",
     f"{SITES_DOC} A repeated voxel is an error.",
-    (*_LAYER, COORDS),
+    (*_LAYER, COORDS, OUT_SHAPE),
     (*_output("out_rows"), SITES, SITE_COUNT),
     SITES_ATTRIBUTES,
     SITES_CHECKS,
@@ -138,5 +153,5 @@ SPARSE_CONV3D = Op(
     since_version=1,
     doc="`output[m] = bias + sum over taps t of weight[:, t] @ features[neighbour(m, t)]`, where a "
     "missing neighbour adds nothing.",
-    forms=(_INDEXED, _PAIRS, _KEYED, _COORDINATE, _STRIDED, _INVERSE),
+    forms=(_INDEXED, _PAIRS, _KEYED, _SEARCHED, _COORDINATE, _STRIDED, _INVERSE),
 )

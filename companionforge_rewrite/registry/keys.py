@@ -23,6 +23,12 @@ def key_inputs(query_rows: str) -> tuple[Operand, ...]:
     )
 
 
+MAX_ROWS = Attribute(
+    "max_rows",
+    ir.AttributeType.INT,
+    "More rows than this are an error. It records the reach of an unrolled search.",
+    minimum=0,
+)
 KEY_ATTRIBUTES = (
     Attribute(
         "outside",
@@ -32,10 +38,5 @@ KEY_ATTRIBUTES = (
         default="missing",
         choices=("missing", "wrap"),
     ),
-    Attribute(
-        "max_rows",
-        ir.AttributeType.INT,
-        "More rows than this are an error. It records the reach of an unrolled search.",
-        minimum=0,
-    ),
+    MAX_ROWS,
 )

@@ -18,7 +18,7 @@ def limits_of(node: ir.Node) -> list[str]:
         limits.append("no voxel is repeated")
     if "outside" in attributes:
         limits.append("no key is repeated, or outside the original's grid")
-    if form.name == "dual_marching":
+    if form.name in ("searched", "dual_marching"):
         limits.append("no key is repeated")
     if attributes.get("lower") is not None:
         limits.append(

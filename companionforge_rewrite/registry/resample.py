@@ -27,6 +27,7 @@ from companionforge_rewrite.registry.spec import (
     size_of,
 )
 from companionforge_rewrite.registry.strides import (
+    OUT_SHAPE,
     SITE_COUNT,
     SITES,
     SITES_ATTRIBUTES,
@@ -99,7 +100,7 @@ SPARSE_DOWNSAMPLE = Op(
         Form(
             "strided",
             f"Pooling, as in spconv: a group is what the taps of a site find. {SITES_DOC}",
-            (_FEATURES, COORDS),
+            (_FEATURES, COORDS, OUT_SHAPE),
             (
                 _OUTPUT,
                 SITES,

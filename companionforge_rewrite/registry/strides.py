@@ -32,6 +32,11 @@ def _check_order(attributes: Attributes, _: Sizes) -> None:
         raise ContractError(f"attribute sort_order must list each of {columns} columns once")
 
 
+def _check_axes(_: Attributes, sizes: Sizes) -> None:
+    if sizes.get("axes", 3) != 3:
+        raise ContractError(f"out_shape has {sizes['axes']} axes, not 3")
+
+
 GEOMETRY = (
     BATCH_COLUMN,
     triple("dilation", "The distance between taps along each axis.", default=(1, 1, 1), minimum=1),
@@ -43,12 +48,12 @@ SITES_DOC = (
     "Tap `t` of a site reads the voxel at `site * stride + t * dilation - padding`. There is an "
     "output row for each site in `out_shape` at which some tap finds a voxel."
 )
+OUT_SHAPE = Operand("out_shape", INT64, ("axes",), "Sites run from 0 to below this.")
 SITES = Operand("out_coords", INT64, ("out_rows", "columns"), "The sites, sorted.")
 SITE_COUNT = size_of("out_rows", "rows times taps")
 SITES_ATTRIBUTES = (
     *GEOMETRY,
     STRIDE,
-    triple("out_shape", "Sites run from 0 to below this.", required=True, minimum=1),
     Attribute(
         "sort_order",
         ir.AttributeType.INTS,
@@ -56,4 +61,4 @@ SITES_ATTRIBUTES = (
     ),
     *limits(),
 )
-SITES_CHECKS = (check_columns, check_limits, _check_order)
+SITES_CHECKS = (check_columns, check_limits, _check_order, _check_axes)

@@ -7,6 +7,7 @@ RULES = [
     forms.coordinate,
     forms.strided,
     forms.keyed,
+    forms.searched,
     indexed.indexed,
     *pairs.RULES,
 ]

@@ -13,10 +13,10 @@ from companionforge_rewrite.analysis.operators.sorts import KEYS, unique_behind
 
 from ..lookup.coords import on_some_coords
 from ..lookup.grid import limits
-from ..lookup.keys import key_arguments
+from ..lookup.keys import key_arguments, searches_of
 from ..lookup.offsets import Neighbourhood, grid_and_taps, prove_offsets
 from ..lookup.strides import striding_of
-from .fusing import checked_neighbours, rows_with_keys, tap_sum_pattern
+from .fusing import by_tap, checked_neighbours, rows_with_keys, tap_sum_pattern
 from .kernel import Kernel, kernel_weight
 from .strided import fuse_strided
 from .taps import Neighbours
@@ -91,3 +91,23 @@ def keyed(op: Any, out: ir.Value, features: ir.Value, weight: ir.Value, bias: ir
     table, arguments = key_arguments(glue, neighbours.out_row, neighbours.runs)
     features = rows_with_keys(glue, features, table)
     return ops.sparse_conv3d(features, kernel_weight(glue, weight), bias, **arguments)
+
+
+@rule("conv.searched", Stage.FUSE, tap_sum_pattern)
+def searched(
+    op: Any, out: ir.Value, features: ir.Value, weight: ir.Value, bias: ir.Value
+) -> ir.Value | None:
+    """A TapSum whose taps search for any other keys takes each tap's key, and whether it counts."""
+    neighbours, facts = checked_neighbours(out, features, weight, bias), Facts.of(out)
+    if (found := searches_of(facts, neighbours.runs)) is None:
+        return None
+    (table, queries, checks), glue = found, Glue(facts, features)
+    return ops.sparse_conv3d(
+        rows_with_keys(glue, features, table),
+        kernel_weight(glue, weight),
+        bias,
+        keys=glue.tensor(facts.sizes.resolve(table.keys[0]), (table.row,), ir.DataType.INT64),
+        queries=by_tap(glue, neighbours, queries, ir.DataType.INT64),
+        wanted=by_tap(glue, neighbours, checks, ir.DataType.INT32),
+        max_rows=table.reach,
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -42,3 +43,17 @@ def rows_with_keys(glue: Glue, features: ir.Value, table: t.Table) -> ir.Value:
         raise MatchFailureError("there are more keys than rows of features", features)
     channel = variable("channel", channels)
     return glue.like(features, t.Load(features, (row, channel)), (row, channel))
+
+
+def by_tap(
+    glue: Glue, neighbours: Neighbours, entries: Sequence[t.Expr], dtype: ir.DataType
+) -> ir.Value:
+    """`[out_rows, taps]`, from a formula for each run of taps."""
+    row, runs = neighbours.out_row, neighbours.runs
+    if all(run.count == 1 for run in runs):
+        table = glue.stack(entries, (row,), dtype)
+    else:
+        columns = zip(entries, runs, strict=True)
+        table = glue.concat([glue.tensor(e, (row, run.tap), dtype) for e, run in columns], 1)
+    check_shape({}, table, ["out_rows", sum(run.count for run in runs)])
+    return table

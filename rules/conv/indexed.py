@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from companionforge_rewrite import Stage, check_shape, ops, rule
+from companionforge_rewrite import Stage, ops, rule
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.glue import index_dtype
@@ -15,7 +15,8 @@ from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.transform import assume
 from companionforge_rewrite.analysis.views import is_view
 
-from .fusing import checked_neighbours, tap_sum_pattern
+from ..lookup.guards import gathering_if, gathering_last
+from .fusing import by_tap, checked_neighbours, tap_sum_pattern
 from .kernel import kernel_weight
 from .taps import Taps
 
@@ -35,7 +36,8 @@ def _under_tests(facts: Facts, run: Taps) -> tuple[Expr, Expr]:
 
 
 def _table_by_where(facts: Facts, run: Taps) -> Expr:
-    return select(run.present, _under_tests(facts, run)[1], -1)
+    present = gathering_last(run.present)
+    return select(present, gathering_if(present, _under_tests(facts, run)[1]), -1)
 
 
 def _table_as_given(facts: Facts, run: Taps, rows: Expr) -> tuple[ZeroRow, Expr] | None:
@@ -64,13 +66,6 @@ def indexed(
         ]
     zero_row, entries = given[0][0], [table[1] for table in given if table]  # type: ignore[index]
     dtype = index_dtype(*entries)
-    if all(run.count == 1 for run in runs):
-        table = glue.stack(entries, (neighbours.out_row,), dtype)
-    else:
-        columns = zip(entries, runs, strict=True)
-        table = glue.concat(
-            [glue.tensor(e, (neighbours.out_row, r.tap), dtype) for e, r in columns], 1
-        )
-    check_shape({}, table, ["out_rows", sum(run.count for run in runs)])
+    table = by_tap(glue, neighbours, entries, dtype)
     weight = kernel_weight(glue, weight)
     return ops.sparse_conv3d(features, weight, bias, neighbours=table, zero_row=zero_row)

@@ -202,7 +202,7 @@ def indexed(
 
     rows, out_rows = glue.shape(features)[0], glue.shape(out)[0]
     firsts = [t.total(p.tap_count for p in lists[:n]) for n in range(len(lists))]
-    return ops.sparse_conv3d(
+    fused = ops.sparse_conv3d(
         features,
         kernel_weight(glue, weight),
         bias,
@@ -211,6 +211,7 @@ def indexed(
         targets=joined([as_given(pairs.target, out_rows) for pairs in lists]),
         out_rows=glue.tensor(out_rows, (), INT64),
     )
+    return glue.adopt(fused, glue.shape(out))
 
 
 _LAST_OPS = ("Add", "Einsum", "Gather", "GatherND", "ScatterND", "ScatterElements", "Squeeze")

@@ -13,6 +13,7 @@ from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import divide_evenly, position, unwrap, variable
 from companionforge_rewrite.analysis.logic import all_, not_, select, within
+from companionforge_rewrite.analysis.operators.sorts import is_permutation
 from companionforge_rewrite.analysis.terms import Expr, find, reads_data, variables
 from companionforge_rewrite.analysis.transform import substitute
 from companionforge_rewrite.analysis.views import as_choice, behind_views, unfold
@@ -224,6 +225,9 @@ class Follower:
                 return (
                     path.guard != 1 if is_dense_grid else not (is_padding and reads_data(condition))
                 )
+            case t.Load(_, index) if self._facts.is_private(source.value):  # type: ignore[union-attr]
+                # Rows that were sorted only to be read by their place in that order.
+                return not any(is_permutation(self._facts.trace(digit)) for digit in index)
         return True
 
 

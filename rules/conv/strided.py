@@ -50,7 +50,7 @@ def fuse_at_sites(
     result = make(
         kernel,
         coords=glue.facts.current(striding.coords),
-        out_shape=spatial([len(span) for span in striding.box], attributes["batch_column"]),
+        out_shape=glue.vector(spatial(striding.out_shape, attributes["batch_column"])),
         sort_order=striding.sort_order(),
         **attributes,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -15,6 +16,8 @@ from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.registry import INT32_RANGE, INTEGERS
 
 from .coords import columns_of
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,5 +77,5 @@ def batch_column_of(sizes: Sequence[int]) -> int:
     return sizes.index(1) if len(sizes) == 4 else -1
 
 
-def spatial(values: Sequence[int], batch_column: int) -> list[int]:
+def spatial(values: Sequence[T], batch_column: int) -> list[T]:
     return [value for column, value in enumerate(values) if column != batch_column]

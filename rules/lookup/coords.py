@@ -22,6 +22,10 @@ T = TypeVar("T")
 MAX_CANDIDATES = 4
 
 
+class NotCoordsError(MatchFailureError):
+    """A tensor only looked like the coords, so another's failure is the one to report."""
+
+
 def columns_of(facts: Facts, coords: ir.Value, row: Expr) -> tuple[t.Load, ...]:
     count = (facts.shape(coords) or ())[1]
     assert isinstance(count, int)
@@ -40,18 +44,19 @@ def on_some_coords(facts: Facts, exprs: Sequence[Expr], prove: Callable[[ir.Valu
             return prove(coords)
         except MatchFailureError as error:
             failures.append(error)
-    raise (failures or [MatchFailureError("the indices do not come from one tensor of coords")])[0]
+    none = MatchFailureError("the indices do not come from one tensor of coords")
+    raise min(failures, key=lambda failure: isinstance(failure, NotCoordsError), default=none)
 
 
 def coords_behind(facts: Facts, exprs: Sequence[Expr]) -> Iterator[ir.Value]:
-    """The [rows, 3 or 4] integer tensors that all the data in `exprs` comes from, latest first."""
+    """The [rows, 3 or 4] integer tensors that all the rows in `exprs` come from, latest first."""
     exprs = [*exprs, *(key for found in t.find(t.Found, *exprs) for key in found.table.keys)]
     seen: set[ir.Value] = set()
     frontier: list[tuple[int, ir.Value]] = []
 
     def reach(values: Sequence[ir.Value | None]) -> None:
         for value in values:
-            if value is not None and value not in seen and not facts.is_static(value):
+            if value is not None and value not in seen and _has_rows(facts, value):
                 seen.add(value)
                 heapq.heappush(frontier, (-facts.order(value), value))
 
@@ -66,6 +71,13 @@ def coords_behind(facts: Facts, exprs: Sequence[Expr]) -> Iterator[ir.Value]:
         if node is None:
             return
         reach(node.inputs)
+
+
+def _has_rows(facts: Facts, value: ir.Value) -> bool:
+    """False for constants, and for a few numbers such as the extents of a grid."""
+    shape = facts.shape(value)
+    is_short = shape is not None and len(shape) < 2 and t.bounds(t.product(shape))[1] <= 4
+    return not (is_short or facts.is_static(value))
 
 
 def is_copy(facts: Facts, value: ir.Value) -> bool:

@@ -23,7 +23,7 @@ from companionforge_rewrite.analysis.logic import conjuncts
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.analysis.transform import assume, substitute, substitution
 
-from .coords import columns_of
+from .coords import NotCoordsError, columns_of
 
 Box = tuple[range, ...]
 # Where the original has no limit, this keeps a neighbour's coords clear of overflow.
@@ -53,7 +53,7 @@ class _Digit:
         strides.sort(key=lambda item: item[1])
         # Columns that leave each other no room are products on their way to a key, not coords.
         if any(coarser < 2 * finer for (_, finer), (_, coarser) in itertools.pairwise(strides)):
-            raise MatchFailureError("the key's strides leave no room for a grid")
+            raise NotCoordsError("the key's strides leave no room for a grid")
         limit = min((int(wrap.high) + 1 for wrap in t.find(t.Wrap, key)), default=2**63)
         return cls(strides, constant, size if isinstance(size, int) else None, limit)
 
@@ -124,7 +124,7 @@ class Grid:
 
     def _set_box(self, box: Box) -> None:
         if not all(box):
-            raise MatchFailureError("the key's strides leave no room for a grid")
+            raise NotCoordsError("the key's strides leave no room for a grid")
         self.box = box
         self.voxels = Sites(box, lambda voxel: dict(zip(self._columns, voxel, strict=True)))
 

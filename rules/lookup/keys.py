@@ -14,10 +14,11 @@ from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import as_given, flatten, unwrap, wrap
 from companionforge_rewrite.analysis.logic import all_, cases, conjuncts, in_range
-from companionforge_rewrite.analysis.terms import Expr
+from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.analysis.transform import assume, substitute
 from companionforge_rewrite.analysis.views import sliced_from
 
+from .guards import gathering_if, gathering_last
 from .probes import Probes, trace_probes
 
 INT64 = ir.DataType.INT64
@@ -31,13 +32,39 @@ class _Query:
     outside: Literal["missing", "wrap"]
 
 
-def _query(table: t.Table, present: Expr, row: Expr) -> _Query:
+def _found(table: t.Table, present: Expr, row: Expr) -> tuple[Index, Expr]:
+    """The key whose row a probe reads, and what else must hold."""
     parts = conjuncts(present)
     lookups = [part for part in parts if isinstance(part, t.Found)]
     checks = all_(part for part in parts if part not in lookups)
     if len(lookups) != 1 or assume(parts, row) != assume([checks], t.Row(table, lookups[0].query)):
         raise MatchFailureError("the row that is read is not always the one that the lookup found")
-    digits = [assume([checks], digit) if checks != 1 else digit for digit in lookups[0].query]
+    return lookups[0].query, checks
+
+
+def _has_distinct_keys(facts: Facts, table: t.Table) -> bool:
+    """A fused op refuses a repeated key, which is fair only if the original made no use of them."""
+    return not table.allows_repeats and not any(cases(facts.trace(key)) for key in table.keys)
+
+
+def searches_of(
+    facts: Facts, runs: Sequence[Probes]
+) -> tuple[t.Table, list[Expr], list[Expr]] | None:
+    """For a search of single keys with no grid: the table, and each run's key and condition."""
+    try:
+        table, traced = trace_probes(facts, runs)
+    except MatchFailureError:
+        return None  # the keyed form has given the reason
+    if table.grid is not None or len(table.keys) != 1 or not _has_distinct_keys(facts, table):
+        return None
+    found = [_found(table, *probe) for probe in traced]
+    checks = [gathering_last(check) for _, check in found]
+    return table, [gathering_if(c, q) for ((q,), _), c in zip(found, checks, strict=True)], checks
+
+
+def _query(table: t.Table, present: Expr, row: Expr) -> _Query:
+    query, checks = _found(table, present, row)
+    digits = [assume([checks], digit) if checks != 1 else digit for digit in query]
     if table.grid is None:
         if checks != 1 or len(digits) != 1:
             raise MatchFailureError("a neighbour depends on more than one key")
@@ -74,8 +101,7 @@ def key_arguments(glue: Glue, row: t.Var, runs: Sequence[Probes]) -> tuple[t.Tab
     """The table that the probes search, and the arguments of a keyed op that searches alike."""
     facts = glue.facts
     table, traced = trace_probes(facts, runs)
-    # A fused op refuses a repeated key, which is fair only if the original made no use of them.
-    if table.allows_repeats or any(cases(facts.trace(key)) for key in table.keys):
+    if not _has_distinct_keys(facts, table):
         raise MatchFailureError("the graph lets rows share a key")
     # None is a probe of the row itself.
     queries = [None if probe == (1, row) else _query(table, *probe) for probe in traced]

@@ -17,7 +17,13 @@ from companionforge_rewrite.analysis import Facts, Glue, Source
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import extents, minimum, position, quotient, wrap
 from companionforge_rewrite.analysis.logic import at_least_zero, not_
-from companionforge_rewrite.analysis.operators.sorts import is_permutation, sorted_by
+from companionforge_rewrite.analysis.operators.sorts import (
+    KEYS,
+    is_permutation,
+    is_sorted,
+    sorted_by,
+    unique_behind,
+)
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.analysis.transform import substitute, substitution
 from companionforge_rewrite.analysis.views import reduced_along
@@ -30,7 +36,7 @@ INT64 = ir.DataType.INT64
 class Search:
     """What a Search node gives: the place of `bound` in `order`, or a count of keys up to it."""
 
-    order: ir.Value
+    order: ir.Value  # an argsort, or the keys of a Unique
     axes: Index
     bound: Expr
     is_count: bool = False
@@ -69,15 +75,27 @@ def _up_to_choices(facts: Facts, expr: Expr, along: t.Var | None = None) -> Expr
     return facts.expand(expr, through, ("up to choices", along))
 
 
-def _test_in(facts: Facts, *exprs: Expr) -> _Test | None:
+def is_sorted_key(element: t.Load) -> bool:
+    """Whether this is a key of a Unique that sorts integers."""
+    unique = unique_behind(element, KEYS) if len(element.index) == 1 else None
+    return unique is not None and is_sorted(unique) and element.value.dtype in INTEGERS
+
+
+def sorted_key(entry: t.Load) -> Expr | None:
+    """The key for an element of a Search's `order`."""
+    return sorted_by(entry, entry) if is_permutation(entry) else entry
+
+
+def _test_in(facts: Facts, *exprs: Expr, along: t.Var | None = None) -> _Test | None:
     """The one comparison of a sorted key in some formulas."""
     tests = set()
     for found in t.find(t.AtLeastZero, *exprs):
-        entries = list(filter(is_permutation, t.find(t.Load, found)))
-        key = sorted_by(entries[0], entries[0]) if len(entries) == 1 else None
+        loads = [e for e in t.find(t.Load, found) if along is None or along in e.variables]
+        entries = list(filter(is_permutation, loads)) or list(filter(is_sorted_key, loads))
+        key = sorted_key(entries[0]) if len(entries) == 1 else None
         for test in (found, not_(found)) if key is not None else ():
             assert isinstance(test, t.AtLeastZero)
-            bound, (entry,) = test.operand + _up_to_choices(facts, key or 0), entries
+            bound, (entry,) = test.operand + _up_to_choices(facts, key or 0, along), entries
             if entry not in t.find(t.Load, bound):
                 (rows,) = facts.shape(entry.value) or ()
                 tests.add(_Test(test, entry.value, entry.index[0], bound, rows))
@@ -211,7 +229,7 @@ def by_loop(op: Any, out: ir.Value) -> ir.Value | None:
         return _up_to_choices(facts, substitute(resized(inner), given), along=first)
 
     step, half = next_value(body.outputs[1], axes), quotient(left, 2)
-    if (test := _test_in(facts, step)) is None:
+    if (test := _test_in(facts, step, along=first)) is None:
         return None
     laws = [
         (facts.trace(t.Load(start, axes)), 0),
@@ -228,7 +246,22 @@ def by_loop(op: Any, out: ir.Value) -> ir.Value | None:
     )
     if not is_invariant or any(found != wanted for found, wanted in laws):
         return None
-    return _lift(facts, out, [test], axes, is_count=True)
+    return _own_ranks(op, facts, test, axes) or _lift(facts, out, [test], axes, is_count=True)
+
+
+def _own_ranks(op: Any, facts: Facts, test: _Test, axes: Index) -> ir.Value | None:
+    """Searching a Unique's keys for the elements that it was given yields its inverse."""
+    unique = test.order.producer()
+    if not is_sorted_key(t.Load(test.order, (0,))) or unique is None or len(axes) != 1:
+        return None
+    given = unique.inputs[0]
+    if given is None or facts.shape(given) != extents(axes):
+        return None
+    if facts.trace(t.Load(given, axes)) != facts.trace(test.bound + 1):
+        return None
+    keys, _, inverse = op.Unique(given, _outputs=3)  # the graph's own may not have an inverse
+    facts.offer(test.order, keys)
+    return inverse  # type: ignore[no-any-return]
 
 
 RULES = [by_loop, by_bits, by_halves, by_count]

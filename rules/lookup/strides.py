@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import (
     constant_part,
+    minimum,
     quotient,
     summands,
     unflatten,
@@ -48,6 +49,7 @@ class _Axis:
     sites: range
     key_stride: int
     key_start: int
+    size: Expr  # how many of the sites there are at run time
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Striding:
     offsets: list[Offset]
     stride: list[int]
     box: Box  # of the sites
+    out_shape: list[Expr]
     key_strides: list[int]
     key_start: int
 
@@ -157,7 +160,10 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
         _axes(at(keep), at(key), values) for at in (substitution({tap: k}) for k in range(taps))
     ]
     first, start = by_tap[0]
-    shared = {(*((a.stride, a.sites, a.key_stride) for a in axes), start) for axes, start in by_tap}
+    shared = {
+        (*((a.stride, a.sites, a.size, a.key_stride) for a in axes), start)
+        for axes, start in by_tap
+    }
     if len(shared) > 1:
         raise MatchFailureError("the taps differ in their stride, their grid or their keys")
     return Striding(
@@ -168,6 +174,7 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
         [tuple(axis.offset for axis in axes) for axes, _ in by_tap],
         [axis.stride for axis in first],
         tuple(axis.sites for axis in first),
+        [axis.size for axis in first],
         [axis.key_stride for axis in first],
         start,
     )
@@ -175,13 +182,11 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
 
 def _axes(keep: Expr, key: Expr, values: list[t.Var]) -> tuple[list[_Axis], int]:
     """One tap's axes, and the key of site zero."""
-    parts = summands(key)
-    for part in (*conjuncts(keep), *parts):
-        if (
-            len(t.variables(part)) > 1
-            or not t.variables(part) <= set(values)
-            or not can_evaluate(part)
-        ):
+    parts, limits = summands(key), [test for test in conjuncts(keep) if not can_evaluate(test)]
+    keep = all_(test for test in conjuncts(keep) if test not in limits)
+    for part in (*conjuncts(keep), *parts, *limits):
+        is_known = len(t.variables(part)) == 1 if part in limits else can_evaluate(part)
+        if len(t.variables(part)) > 1 or not t.variables(part) <= set(values) or not is_known:
             raise MatchFailureError("a site's bounds or key do not go column by column")
     axes = [
         _axis(
@@ -191,7 +196,19 @@ def _axes(keep: Expr, key: Expr, values: list[t.Var]) -> tuple[list[_Axis], int]
         )
         for value in values
     ]
+    for test in limits:
+        column = values.index(*t.variables(test))  # type: ignore[arg-type]
+        axes[column] = _limited(axes[column], test, values[column])
     return axes, sum(axis.key_start for axis in axes) + constant_part(key)
+
+
+def _limited(axis: _Axis, test: Expr, value: t.Var) -> _Axis:
+    """An axis whose sites end at a size that the graph works out, as from the coords' maximum."""
+    room = test.operand + value if isinstance(test, t.AtLeastZero) else value
+    if t.variables(room) or axis.sites == SPAN:
+        raise MatchFailureError("a site depends on more than the grid's size")
+    last = quotient(room + SPAN.start - axis.offset, axis.stride)
+    return replace(axis, size=minimum(axis.size, last + 1))
 
 
 def _axis(keep: Expr, key: Expr, value: t.Var) -> _Axis:
@@ -202,7 +219,7 @@ def _axis(keep: Expr, key: Expr, value: t.Var) -> _Axis:
         raise MatchFailureError("a tap does not feed evenly spaced sites")
     stride, rise = gaps.pop(), rises.pop()
     if len(hits) == len(SPAN):  # a column that nothing checks, such as the batch
-        return _Axis(1, 0, SPAN, rise, int(keys[-SPAN.start]))
+        return _Axis(1, 0, SPAN, rise, int(keys[-SPAN.start]), len(SPAN))
     if hits[0] < stride or hits[-1] + stride >= len(SPAN):
         raise MatchFailureError("the output grid has no bounds, or very wide ones")
-    return _Axis(stride, SPAN[hits[0]], range(len(hits)), rise, int(keys[0]))
+    return _Axis(stride, SPAN[hits[0]], range(len(hits)), rise, int(keys[0]), len(hits))

@@ -6,20 +6,22 @@ comparisons of all pairs.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import onnx_ir as ir
 
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.logic import any_, is_zero, select
+from companionforge_rewrite.analysis.logic import any_, at_least_zero, is_zero, not_, select
 from companionforge_rewrite.analysis.operators.sorts import is_permutation, sorted_by
 from companionforge_rewrite.analysis.pairs import equalities, expand_pairwise, pairwise_table
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.analysis.transform import substitute, substitution
-from companionforge_rewrite.analysis.views import reduced_along
+from companionforge_rewrite.analysis.views import reduced_along, sliced_from
 
-from .searches import Search
+from .searches import Search, sorted_key
 
 _Readings = Iterator[tuple[Expr, Expr]]
 
@@ -31,32 +33,64 @@ def trace_lookups(facts: Facts, exprs: Index, stop: ir.Value | None = None) -> I
 
 
 def _searches(facts: Facts, exprs: Index, stop: ir.Value | None) -> _Readings:
-    """The key that a search found is tested, and its row is read."""
-    tests = set(t.find(t.IsZero, *exprs))
-    for row in filter(is_permutation, t.find(t.Load, *tests)):
-        loads = t.find(t.Load, *row.index)
-        results = [e for e in loads if isinstance(e.value.meta.get("meaning"), Search)]
-        if len(results) != 1 or (search := results[0].value.meta["meaning"]).order is not row.value:
-            continue
-        (rows,) = facts.shape(row.value) or ()
-        hit, at = t.Var("hit", rows), dict(zip(search.axes, results[0].index, strict=True))
-        bound = facts.trace(substitute(search.bound, at), stop)
-        # A count is the place of `bound + 1`. If complete, it is one past the place of `bound`.
-        readings: list[tuple[Expr, Expr]] = (
-            [(bound + 1, hit)] if search.is_count else [(bound, hit)]
-        )
-        readings += [(bound, hit + 1)] if search.is_count and search.reach is None else []
-        for wanted, result in readings:
-            test = is_zero(facts.trace(sorted_by(row, row) or 0, stop) - wanted)
-            if test in tests and substitute(row.index[0], {results[0]: result}) == hit:
-                table = t.Table(hit, (sorted_by(row, hit) or 0,), None, search.max_rows)
-                found = t.Found(table, (wanted,))
-                yield from ((test, found), (row, t.Row(table, (wanted,))))
-                # A test that the place is in range adds nothing where the key is found.
-                for check in t.find(t.AtLeastZero, *exprs):
-                    is_about_place = t.find(t.Load, check) == t.find(t.Load, results[0])
-                    if is_about_place and substitute(check, {results[0]: result}) == 1:
-                        yield check, any_((found, check))
+    """What a graph may make of a search's result, in terms of whether the key is there."""
+    loads, tests = t.find(t.Load, *exprs), t.find(t.Condition, *exprs)
+    results = [_Result(facts, e, stop) for e in loads if isinstance(_meaning(e), Search)]
+    for result in results:
+        for wanted, hit in result.readings():
+            found, row = t.Found(result.table, (wanted,)), t.Row(result.table, (wanted,))
+            given = substitution({result.element: hit})
+            entries = [
+                e
+                for e in loads
+                if e.value is result.order and result.element in t.find(t.Load, e)
+                if given(e.index[0]) == result.table.row
+            ]
+            for entry in entries:
+                yield is_zero(facts.trace(sorted_key(entry) or 0, stop) - wanted), found
+                if is_permutation(entry):
+                    yield entry, select(found, row, entry)
+            if entries and not is_permutation(entries[0]):
+                yield (
+                    result.element,
+                    select(found, substitute(hit, {result.table.row: row}), result.element),
+                )
+            # A test that the place is in range adds nothing where the key is found.
+            for test in tests if entries else ():
+                if t.find(t.Load, test) == t.find(t.Load, result.element) and given(test) == 1:
+                    yield test, any_((found, test))
+    # The counts of the keys below one and up to it differ just if it is there.
+    counts = [result for result in results if result.is_complete_count]
+    for lower, upper in itertools.permutations(counts, 2):
+        if (lower.table, lower.bound + 1) == (upper.table, upper.bound):
+            found, gap = t.Found(upper.table, (upper.bound,)), upper.element - lower.element
+            yield from ((at_least_zero(gap - 1), found), (is_zero(gap), not_(found)))
+
+
+def _meaning(element: t.Load) -> Any:
+    return element.value.meta.get("meaning")
+
+
+class _Result:
+    """An element of a Search."""
+
+    def __init__(self, facts: Facts, element: t.Load, stop: ir.Value | None) -> None:
+        self._search: Search = _meaning(element)
+        self.element, self.order = element, self._search.order
+        self.is_complete_count = self._search.is_count and self._search.reach is None
+        at = dict(zip(self._search.axes, element.index, strict=True))
+        self.bound = facts.trace(substitute(self._search.bound, at), stop)
+        hit = t.Var("hit", (facts.shape(self.order) or ())[0])
+        entry = t.Load(self.order, (hit,))
+        # Sorts of one tensor, as `isin` and a search each make, are one table.
+        key = sliced_from(facts, sorted_by(entry, hit) or 0) if is_permutation(entry) else entry
+        self.table = t.Table(hit, (key,), None, self._search.max_rows)
+
+    def readings(self) -> _Readings:
+        """Each key that it may find, and its value if that key is at the place `table.row`."""
+        yield self.bound + self._search.is_count, self.table.row
+        if self.is_complete_count:
+            yield self.bound, self.table.row + 1
 
 
 def _matches(facts: Facts, exprs: Index, stop: ir.Value | None) -> _Readings:

@@ -28,8 +28,9 @@ from companionforge_rewrite.registry import INTEGERS
 
 from ..lookup.coords import MAX_CANDIDATES, coords_behind
 from ..lookup.grid import Grid
+from ..lookup.guards import gathering_if, gathering_last, may_fail
 from ..lookup.tracing import trace_lookups
-from .selections import counts_in, gathering_if, is_last_use, may_fail, unselect
+from .selections import counts_in, is_last_use, unselect
 
 RING = 4
 MAX_CORNERS = 12
@@ -143,8 +144,7 @@ def _read(
         raise near_miss(
             "several masks in turn gather for the edges that they keep", "Use one mask.", out
         )
-    plain = all_(set(conjuncts(flag)) - gathering)
-    flag = all_((plain, *(gathering_if(plain, test) for test in gathering)))
+    flag = gathering_last(flag) if gathering else flag
     return Quads(
         row,
         edge,

@@ -6,9 +6,8 @@ import onnx_ir as ir
 
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.logic import not_, select
 from companionforge_rewrite.analysis.terms import Expr
-from companionforge_rewrite.analysis.transform import substitute, transform
+from companionforge_rewrite.analysis.transform import substitute
 from companionforge_rewrite.graphs import ancestors
 
 
@@ -36,24 +35,6 @@ def unselect(
         )
         masks.append(facts.trace(substitute(selection.mask, {selection.place: place}), stop))
         entry = place
-
-
-def may_fail(expr: Expr) -> bool:
-    """Whether a formula gathers at a place that data picks, which may be out of range."""
-    return any(map(t.reads_data, t.find(t.Position, expr)))
-
-
-def gathering_if(condition: Expr, expr: Expr) -> Expr:
-    """The same where `condition` holds. Elsewhere, each index that may be out of range is 0."""
-    guarded: set[Expr] = set()
-
-    def guard(term: t.Term) -> Expr | None:
-        if not isinstance(term, t.Position) or term in guarded or not t.reads_data(term):
-            return None
-        guarded.add(safe := t.Position(select(condition, term.operand, 0), term.size))
-        return safe
-
-    return transform(expr, {}, guard, skip=lambda term: term in (condition, not_(condition)))
 
 
 def is_last_use(facts: Facts, out: ir.Value, count: t.Size) -> bool:

@@ -148,9 +148,10 @@ def indexed(op: Any, out: ir.Value, features: ir.Value) -> ir.Value:
     check_shape(dims, features, ["rows", "channels"])
     check_shape(dims, parents, ["rows"])
     count = glue.tensor(groups, (), ir.DataType.INT64)
-    return ops.segment_reduce(
+    fused = ops.segment_reduce(
         features, parents, count, reduction=segments.reduction, empty=segments.empty
     )
+    return glue.adopt(fused, glue.shape(out))
 
 
 RULES = [strided, coordinate, keyed, indexed]

@@ -38,10 +38,10 @@ def _divisions(query: t.Index) -> list[t.Term]:
     return [term for term in (*t.find(t.Quotient, *query), *floats) if t.find(t.Load, term)]
 
 
-def _is_upsample(facts: Facts, copy: Copy) -> bool:
+def _is_upsample(facts: Facts, copy: Copy, *, is_last_gather: bool) -> bool:
     present, parent = trace_lookups(facts, (copy.present, copy.parent))
     if unique_behind(parent, INVERSE) is not None:
-        return present == 1 and ranked_by(facts, parent) is not None
+        return is_last_gather and present == 1 and ranked_by(facts, parent) is not None
     # The row itself is divided where a table of neighbours was flattened, as in a convolution.
     return any(
         all(
@@ -56,8 +56,8 @@ def _is_upsample(facts: Facts, copy: Copy) -> bool:
 def row_copy(op: Any, out: ir.Value) -> ir.Value | None:
     """A gather by the inverse of a Unique, or by a lookup of divided coords, becomes RowCopy."""
     facts = Facts.of(out)
-    copies = (copy for copy in copies_behind(facts, out) if t.reads_data(copy.parent))
-    copy = next((copy for copy in copies if _is_upsample(facts, copy)), None)
+    copies = [copy for copy in copies_behind(facts, out) if t.reads_data(copy.parent)]
+    copy = next((c for c in copies if _is_upsample(facts, c, is_last_gather=c is copies[0])), None)
     if copy is None:
         return None
     glue = Glue(facts)

@@ -301,12 +301,12 @@ class TestStridedAndInverse:
     )
 
     @staticmethod
-    def check_strided(coords, kernel=CUBE, **attributes):
+    def check_strided(coords, kernel=CUBE, *, out_shape, **attributes):
         operands = layer(len(coords), kernel)
         output, sites, count = kernels.run(
-            "SparseConv3D", "strided", *operands, coords, **attributes
+            "SparseConv3D", "strided", *operands, coords, out_shape, **attributes
         )
-        wanted, neighbours = oracles.strided_neighbours(coords, kernel, **attributes)
+        wanted, neighbours = oracles.strided_neighbours(coords, kernel, out_shape, **attributes)
         assert_integers(sites, wanted)
         assert_count(count, len(wanted))
         assert_convolves(output, operands, neighbours)
@@ -353,7 +353,7 @@ class TestStridedAndInverse:
     def test_refusals(self, coords, message):
         attributes = {"stride": (2, 2, 2), "lower": (0, 0, 0, 0), "upper": (1, 8, 8, 8)}
         with pytest.raises(InputError, match=message):
-            convolve("strided", *layer(2), coords, out_shape=(4, 4, 4), **attributes)
+            convolve("strided", *layer(2), coords, (4, 4, 4), **attributes)
         with pytest.raises(InputError, match=message):
             convolve("inverse", *layer(2), coords, coords, **attributes)
 
@@ -361,3 +361,15 @@ class TestStridedAndInverse:
         coords = [[0, 0, 0, 0], [0, 0, 2**62, 0]]
         with pytest.raises(InputError, match=r"row 1 of coords is .* overflows"):
             convolve("inverse", *layer(2), coords, coords, stride=(4, 4, 4))
+
+
+@examples
+@given(seeds, st.integers(0, 40), st.sampled_from([1, 2**57]))
+def test_searched_matches_the_oracle(seed, rows, spacing):
+    rng, operands = np.random.default_rng(seed), layer(rows, (2, 3, 1))
+    keys, queries = rng.permutation(60)[:rows] - 30, rng.integers(-30, 30, (25, 6))
+    wanted = rng.integers(0, 3, queries.shape, np.int32)
+    output = convolve("searched", *operands, keys * spacing, queries * spacing, wanted)
+    row_of = {key: row for row, key in enumerate(keys)}
+    neighbours = [[row_of.get(key) for key in taps] for taps in np.where(wanted, queries, 99)]
+    assert_convolves(output, operands, neighbours)

@@ -223,8 +223,8 @@ def test_strided_pooling(cloud, kernel, stride, padding, reduction):
         "strided",
         x,
         coords,
+        (2, 3, 2),
         kernel=kernel,
-        out_shape=(2, 3, 2),
         reduction=reduction,
         **geometry,
     )

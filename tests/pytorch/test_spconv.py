@@ -2,13 +2,15 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from building import forms
-from pytorch.modules import Exported, Lambda, example
+from pytorch.modules import Exported, Lambda, as_feed, example
 from torch import nn
 from torch.nn import functional
 
+import companionforge_rewrite as cf
 from companionforge_rewrite.pytorch import ExportError, export, layers
 
 spconv = pytest.importorskip("spconv.pytorch")
@@ -162,8 +164,12 @@ def test_a_grid_whose_size_comes_from_the_data_stays_dynamic(tmp_path):
     network = spconv.SparseSequential(subm(4, 4, "a"), spconv.SparseConv3d(4, 4, 2, 2))
     module = Lambda(forward, network)
     exported = Exported(module, example(), tmp_path)
-    assert exported.report.counts == {"SparseConv3D": 2}
+    assert (forms(exported.report), exported.machinery) == (["coordinate", "strided"], [])
     exported.assert_gives(OTHERS[0], sorted_rows(by_spconv(module, OTHERS[0])))
+    too_wide = as_feed(example()) | {"coords": example()[1].numpy() + np.int32([0, 0, 55_000, 0])}
+    for model in (exported.model, exported.fused):
+        with pytest.raises(Exception, match=r"out of data bounds|invalid index"):
+            cf.create_session(model).run(None, too_wide)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from building import forms
 from pytorch.modules import Exported, Lambda, example
 from torch import nn
 from torch.nn import functional
@@ -64,6 +63,8 @@ def scatters(feats, coords):
         start.scatter_add(0, index[:-2, :3], feats),
         start.index_reduce(0, rows, feats, "mean", include_self=False),
         torch.zeros(12, 4).half().index_add(0, rows, feats.sign().half()),
+        feats.index_put((rows > 4,), feats[rows > 4].flip(0)),
+        feats.index_put((feats > 0,), torch.tensor(7.0), accumulate=True),
         start.index_add(0, rows, feats),
         start.index_put((rows,), feats, accumulate=True),
     )
@@ -110,44 +111,3 @@ def test_sizes_that_data_makes_need_no_bounds_from_the_module(opset, tmp_path):
     for args in (example(1, 400), (torch.ones(1, 4), example(count=1)[1])):
         with torch.no_grad():
             exported.assert_gives(args, module.eval()(*args))
-
-
-def by_sort(keys, queries):
-    ordered, order = keys.sort()
-    places = torch.searchsorted(ordered, queries).clamp(max=len(keys) - 1)
-    return torch.where(ordered[places] == queries, order[places], -1)
-
-
-def by_argsort_from_the_right(keys, queries):
-    order = keys.argsort(stable=True)
-    places = (torch.searchsorted(keys[order], queries, right=True) - 1).clamp_min(0)
-    return order[places].masked_fill(keys[order][places] != queries, -1)
-
-
-def by_sorter(keys, queries):
-    order = keys.argsort()
-    places = torch.searchsorted(keys, queries.flatten(), sorter=order).view_as(queries)
-    rows = order[places.clamp(0, len(keys) - 1)]
-    return torch.where((places < len(keys)) & (keys[rows] == queries), rows, -1)
-
-
-def by_bucketize(keys, queries):
-    ordered, order = keys.sort()
-    places = torch.bucketize(queries, ordered) % len(keys)
-    return torch.where(ordered[places] == queries, order[places], -1)
-
-
-@pytest.mark.parametrize("find", [by_sort, by_argsort_from_the_right, by_sorter, by_bucketize])
-def test_a_convolution_by_searchsorted_fuses_whole(find, tmp_path):
-    def forward(feats, coords, linear):
-        strides = torch.tensor([2**30, 2**20, 2**10, 1])
-        keys = ((coords.long() + 1) * strides).sum(1)
-        steps = ((torch.ones(3, 3, 3).nonzero() - 1) * strides[1:]).sum(1)
-        rows = find(keys, keys[:, None] + steps)
-        return (linear((feats[rows] * (rows >= 0)[..., None]).flatten(1)),)
-
-    module, args = Lambda(forward, nn.Linear(108, 3)), example(1, 5000, (2, 20, 20, 20))
-    exported = Exported(module, example(), tmp_path)
-    assert (forms(exported.report), exported.machinery) == (["keyed"], [])
-    with torch.no_grad():
-        exported.assert_gives(args, module(*args))

@@ -19,13 +19,23 @@ TABLE = np.array([[-1, -1, -1], [0, 1, 2], [2, 0, 1]])
 # For each op and form: its inputs, from features and coords, and its attributes.
 NODES = {
     ("SparseConv3D", "pairs"): (lambda x, c: (x, *LAYER, c[:, 0] - 1, *c.T[1:3], 999), {}),
-    ("SparseConv3D", "strided"): (lambda x, c: (x, *LAYER, c), STRIDE | {"out_shape": [8, 8, 8]}),
+    ("SparseConv3D", "strided"): (lambda x, c: (x, *LAYER, c, [8, 8, 8]), STRIDE),
+    ("SparseConv3D", "searched"): (
+        lambda x, c: (
+            x,
+            *LAYER,
+            c @ KEY,
+            (c @ KEY)[:, None] + np.arange(27),
+            np.tile(c % 2, 7)[:, 1:],
+        ),
+        {},
+    ),
     ("SparseConv3D", "inverse"): (lambda x, c: (x, *LAYER, c, c), STRIDE),
     ("SparseDownsample", "indexed"): (lambda x, c: (x, c[:, 1] * 99, 1600), {"empty": 2.0}),
     ("SparseDownsample", "coordinate"): (lambda x, c: (x.astype(np.float16), c), {}),
     ("SparseDownsample", "strided"): (
-        lambda x, c: (x, c),
-        STRIDE | {"kernel": [3, 3, 2], "out_shape": [8, 8, 7]},
+        lambda x, c: (x, c, [8, 8, 7]),
+        STRIDE | {"kernel": [3, 3, 2]},
     ),
     ("MeshTopologyExtract", "dual_marching"): (
         lambda x, c: (c[::2] @ KEY, c @ KEY, c[:, 1] % 2, np.tile(c % 3, 2), KEY[1:]),

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite.analysis.algebra import unflatten
 from companionforge_rewrite.analysis.operators.site import Site, Tensor, UnknownError, describes
-from companionforge_rewrite.analysis.terms import Expr, Index, Load, Unsorted, Var, product
+from companionforge_rewrite.analysis.terms import Expr, Index, Load, Unsorted, Var, bounds, product
 from companionforge_rewrite.analysis.transform import load
 from companionforge_rewrite.registry import INTEGERS
 
@@ -68,7 +68,11 @@ def _unique(site: Site) -> list[Tensor]:
     x, axis = site[0], site.attribute("axis")
     if site.facts.is_static(x.value):
         raise UnknownError
-    count = site.facts.sizes.counted(site.node, site.node.graph)
+    count = site.facts.sizes.counted(("unique", x.value, axis, site.node.graph), site.node.graph)
+    if x.dtype.is_integer() and (axes := site.facts.axes(x.value)):
+        # Keys that were widened for onnxruntime's sake come through narrowing unchanged.
+        element = Load(x.value, axes)
+        site.node.outputs[KEYS].meta["bounds"] = bounds(site.facts.definition(element) or element)
     shape: Index = (count,)
     length = product(x.shape)
     if axis is not None:

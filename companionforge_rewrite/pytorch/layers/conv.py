@@ -59,7 +59,7 @@ class _Convolution(SparseModule):
         self.bias = (
             nn.Parameter(torch.empty(out_channels).uniform_(-bound, bound)) if bias else None
         )
-        self.register_load_state_dict_pre_hook(_take_trellis_names)
+        self.register_load_state_dict_pre_hook(_take_trellis_names)  # type: ignore[no-untyped-call]
 
     @property
     def _is_pointwise(self) -> bool:

@@ -53,9 +53,9 @@ def rows_at(coords: Tensor, offsets: Any) -> Tensor:
     columns = coords.shape[1]
     strides = len(AXIS) ** np.arange(columns)[::-1]
     offsets = np.pad(offsets, ((0, 0), (columns - 3, 0)))
-    digits = coords.long() - integers([0, *[AXIS.start] * (columns - 1)], coords)
-    keys = (digits * integers(strides, coords)).sum(1)
+    coords = coords.long()
+    keys = (coords * integers(strides, coords)).sum(1) - AXIS.start * int(strides[1:].sum())
     rows = find_rows(keys, keys[:, None] + integers(offsets @ strides, coords))
     # A step past the end of any column but the first would carry into the one before.
-    moved = digits[:, None, 1:] + integers(offsets[:, 1:], coords)
-    return torch.where(((moved >= 0) & (moved < len(AXIS))).all(2), rows, -1)
+    moved = coords[:, None, 1:] + integers(offsets[:, 1:], coords)
+    return torch.where(((moved >= AXIS.start) & (moved < AXIS.stop)).all(2), rows, -1)

@@ -18,6 +18,8 @@ T = TypeVar("T")
 Size = int | Sequence[int]
 Triple = tuple[int, ...]
 
+_OPEN_AXIS = 50_000  # about the most for which keys leave 16 bits to the batch item
+
 
 def triple(name: str, size: Size, least: int = 1) -> Triple:
     sizes = tuple(size) if isinstance(size, Sequence) else (size,) * 3
@@ -95,16 +97,27 @@ class Voxels:
         if self.shape is None:
             raise InputError("a strided layer needs the SparseTensor's spatial_shape")
         shape, coords = kernel.out_shape(self.shape), self.coords.long()
+        # Keys need constant strides, also where the grid's size comes from the data.
+        room = [_OPEN_AXIS if isinstance(size, torch.SymInt) else size for size in shape]
         is_reached, keys = [], coords[:, :1] if coords.shape[1] == 4 else 0
         for axis, (size, stride) in enumerate(zip(shape, kernel.stride, strict=True)):
             reach = coords[:, axis - 3, None] - integers(kernel.offsets[:, axis], coords)
-            is_reached.append((reach >= 0) & (reach < size * stride) & (reach % stride == 0))
-            keys = keys * size + reach // stride
+            is_reached.append((reach >= 0) & _below(reach, size * stride) & (reach % stride == 0))
+            keys = keys * room[axis] + reach // stride
         sources, taps = (is_reached[0] & is_reached[1] & is_reached[2]).nonzero(as_tuple=True)
         sites, targets = torch.unique(keys[sources, taps], return_inverse=True)  # type: ignore[index]
-        coarse = Voxels(digits_of(sites, shape, coords.shape[1]).to(self.coords.dtype), shape)
+        coarse = Voxels(digits_of(sites, room, coords.shape[1]).to(self.coords.dtype), shape)
         coarse.origin = Pairs(kernel, self, coarse, sources, taps, targets)
         return coarse.origin
+
+
+def _below(reach: Tensor, end: int | torch.SymInt) -> Tensor:
+    """`reach < end`. An export fails, by an index out of range, where `end` passes _OPEN_AXIS."""
+    if not isinstance(end, torch.SymInt):
+        return reach < end
+    is_too_wide = reach.new_full((1,), end) > _OPEN_AXIS
+    zero = integers([0, 2, 1], reach)[3 * is_too_wide.long()]  # fusing would fold away a ramp
+    return (reach < end + zero) & (reach < _OPEN_AXIS)
 
 
 def digits_of(keys: Tensor, shape: Sequence[int], columns: int = 3) -> Tensor:

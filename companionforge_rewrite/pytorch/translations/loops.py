@@ -111,9 +111,8 @@ def isin(
     if dtype_of(test_elements).is_floating_point():
         keys = op.Compress(keys, op.Not(op.IsNaN(keys)))
     keys, _ = top_k(keys, 0, descending=False)
-    places = _count_before(keys, values, shape_of(elements), right=False)
-    nearest = op.Gather(op.Pad(keys, [0, 1]), places)
-    found = op.And(op.Less(places, length_of(keys, 0)), op.Equal(nearest, values))
+    ends = (_count_before(keys, values, shape_of(elements), right=right) for right in (False, True))
+    found = op.Less(*ends)
     return op.Not(found) if invert else found
 
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxscript.function_libs.torch_lib.ops import core
 
 from companionforge_rewrite.pytorch.translations.operands import (
+    BOOL,
     along,
     dtype_of,
     op,
@@ -87,8 +88,15 @@ def index_reduce(
 def index_put(
     self: ir.Value, indices: Sequence[ir.Value | None], values: ir.Value, accumulate: bool = False
 ) -> Any:
-    translate: Any = core.aten_index_put
-    if not accumulate or self.dtype != ir.DataType.FLOAT16:
+    if accumulate and self.dtype == ir.DataType.FLOAT16:
+        wide, updates = widened(self, values)
+        return op.Cast(index_put(wide, indices, updates, accumulate), to=self.dtype)
+    mask, *others = indices
+    if others or mask is None or mask.dtype != BOOL:
+        translate: Any = core.aten_index_put
         return translate(self, indices, values, accumulate)
-    wide, updates = widened(self, values)
-    return op.Cast(translate(wide, indices, updates, accumulate), to=self.dtype)
+    # The exporter's own lists every element of the rows that a mask keeps.
+    places = op.Transpose(op.NonZero(mask), perm=[1, 0])
+    shape = op.Concat(op.Shape(places, end=1), op.Shape(self, start=len(shape_of(mask))), axis=0)
+    updates = op.Expand(op.CastLike(values, self), shape)
+    return op.ScatterND(self, places, updates, reduction="add" if accumulate else "none")
