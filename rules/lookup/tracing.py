@@ -6,6 +6,7 @@ comparisons of all pairs.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -36,6 +37,7 @@ def _searches(facts: Facts, exprs: Index, stop: ir.Value | None) -> _Readings:
     """What a graph may make of a search's result, in terms of whether the key is there."""
     loads, tests = t.find(t.Load, *exprs), t.find(t.Condition, *exprs)
     results = [_Result(facts, e, stop) for e in loads if isinstance(_meaning(e), Search)]
+    loads_in = functools.cache(functools.partial(t.find, t.Load))
     for result in results:
         for wanted, hit in result.readings():
             found, row = t.Found(result.table, (wanted,)), t.Row(result.table, (wanted,))
@@ -43,7 +45,7 @@ def _searches(facts: Facts, exprs: Index, stop: ir.Value | None) -> _Readings:
             entries = [
                 e
                 for e in loads
-                if e.value is result.order and result.element in t.find(t.Load, e)
+                if e.value is result.order and loads_in(*e.index) == loads_in(result.element)
                 if given(e.index[0]) == result.table.row
             ]
             for entry in entries:
@@ -57,7 +59,7 @@ def _searches(facts: Facts, exprs: Index, stop: ir.Value | None) -> _Readings:
                 )
             # A test that the place is in range adds nothing where the key is found.
             for test in tests if entries else ():
-                if t.find(t.Load, test) == t.find(t.Load, result.element) and given(test) == 1:
+                if loads_in(test) == loads_in(result.element) and given(test) == 1:
                     yield test, any_((found, test))
     # The counts of the keys below one and up to it differ just if it is there.
     counts = [result for result in results if result.is_complete_count]
