@@ -17,19 +17,23 @@ from companionforge_rewrite.runtime.bound_node import BoundNode
 from companionforge_rewrite.runtime.c_api import Pointer, ffi
 from companionforge_rewrite.runtime.host import Host
 
+Bind = Callable[[Host, registry.Op, Pointer], BoundNode]
+
 _symbols = ffi.dlopen(_shim.__file__)
 _lock = threading.Lock()
-_registered: weakref.WeakSet[onnxruntime.SessionOptions] = weakref.WeakSet()
+_registered = weakref.WeakKeyDictionary[onnxruntime.SessionOptions, Bind]()
 
 
-def register(options: onnxruntime.SessionOptions) -> None:
+def register(options: onnxruntime.SessionOptions, bind: Bind) -> None:
     with _lock:
         if options in _registered:  # onnxruntime refuses a domain that is added twice
+            if _registered[options] is not bind:
+                raise ValueError("these session options have another back end: make new ones")
             return
         options.register_custom_ops_library(_shim.__file__)
-        host, domain = _domain(registry.OPS)
+        host, domain = _domain(registry.OPS, bind)
         host.check(host.api.AddCustomOpDomain(_symbols.session_options, domain))
-        _registered.add(options)
+        _registered[options] = bind
 
 
 def _retain(instance: object) -> None:
@@ -38,7 +42,7 @@ def _retain(instance: object) -> None:
 
 
 @functools.cache
-def _domain(ops: Sequence[registry.Op]) -> tuple[Host, Pointer]:
+def _domain(ops: Sequence[registry.Op], bind: Bind) -> tuple[Host, Pointer]:
     api = _symbols.ort_api
     if not api:
         raise RuntimeUnavailableError(
@@ -48,7 +52,7 @@ def _domain(ops: Sequence[registry.Op]) -> tuple[Host, Pointer]:
     domain = host.get("void *", api.CreateCustomOpDomain, registry.DOMAIN.encode())
     for op in ops:
         for dtype in op.forms[0].inputs[0].dtypes:
-            custom_op = _CustomOp(host, op, dtype)
+            custom_op = _CustomOp(host, op, dtype, bind)
             _retain(custom_op)  # a session reads it until the session is destroyed
             host.check(api.CustomOpDomain_Add(domain, custom_op.struct))
     return host, domain
@@ -60,8 +64,8 @@ class _CustomOp:
     Where one form has more outputs than another, the extra ones are optional.
     """
 
-    def __init__(self, host: Host, op: registry.Op, dtype: ir.DataType) -> None:
-        self._host, self._op = host, op
+    def __init__(self, host: Host, op: registry.Op, dtype: ir.DataType, bind: Bind) -> None:
+        self._host, self._op, self._bind = host, op, bind
         outputs = max((form.outputs for form in op.forms), key=len)
         required = min(len(form.outputs) for form in op.forms)
         output_types = [dtype if o.dtypes == registry.FLOATS else o.dtypes[0] for o in outputs]
@@ -98,7 +102,7 @@ class _CustomOp:
 
     def _create(self, op: Pointer, api: Pointer, info: Pointer, kernel: Pointer) -> Pointer:
         # A handle's address is that of the handle object, which `destroy_kernel` releases.
-        kernel[0] = handle = ffi.new_handle(BoundNode(self._host, self._op, info))
+        kernel[0] = handle = ffi.new_handle(self._bind(self._host, self._op, info))
         _retain(handle)
         return ffi.NULL
 

@@ -1,7 +1,7 @@
 """Seeded inputs for the kernels' tests."""
 
 import numpy as np
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from companionforge_rewrite import registry
@@ -9,7 +9,13 @@ from companionforge_rewrite import registry
 INT64 = np.iinfo(np.int64)
 FLOATS = [dtype.numpy() for dtype in registry.FLOATS]
 
-examples = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+examples = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.differing_executors],
+)
 seeds = st.integers(0, 2**32 - 1)
 integers = st.sampled_from([np.int32, np.int64])
 floats = st.sampled_from(FLOATS)

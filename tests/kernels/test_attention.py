@@ -4,10 +4,12 @@ import oracles
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kernels.backends import run
 from kernels.samples import examples
 
-from companionforge_rewrite import kernels
 from companionforge_rewrite.errors import ContractError, InputError
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 def layer(rows, heads=2, head_channels=8, value_channels=5, dtype=np.float32):
@@ -21,7 +23,7 @@ def shuffled_groups(sizes):
 
 
 def attend(form, *inputs, **attributes):
-    (output,) = kernels.run("SparseWindowAttention", form, *inputs, **attributes)
+    (output,) = run("SparseWindowAttention", form, *inputs, **attributes)
     return output
 
 

@@ -14,7 +14,7 @@ NOTICE = "companionforge: compiling kernels, which takes some seconds\n"
 SCRIPT = """
 import sys
 import numpy as np
-from companionforge_rewrite.kernels.voxels import first_outside
+from companionforge_rewrite.kernels.cpu.voxels import first_outside
 assert first_outside(np.array([[1], [2], [9]], sys.argv[1]), (0,), (5,)) == 2
 """
 
@@ -48,13 +48,15 @@ def run_together(package, *dtypes):
 def test_compiles_once_until_any_kernel_source_changes(package):
     assert run_together(package, "int32", "int64") == [NOTICE, NOTICE]
     assert run_together(package, "int32", "int64") == ["", ""]
-    with (package / "kernels" / "simd.py").open("a") as source:
+    with (package / "kernels" / "cpu" / "simd.py").open("a") as source:
         source.write("# edited\n")
     assert run_together(package, "int32") == [NOTICE]
 
 
 def test_a_read_only_install_caches_in_the_home_folder_or_else_nowhere(package):
-    (package / "kernels" / "__pycache__").touch()  # unlike permissions, a file stops root too
+    (
+        package / "kernels" / "cpu" / "__pycache__"
+    ).touch()  # unlike permissions, a file stops root too
     home = package.parent / "home"
     home.touch()
     assert run_together(package, "int32") == [NOTICE]

@@ -4,6 +4,7 @@ import oracles
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kernels.backends import run
 from kernels.samples import (
     INT64,
     assert_count,
@@ -15,8 +16,9 @@ from kernels.samples import (
     voxels,
 )
 
-from companionforge_rewrite import kernels
 from companionforge_rewrite.errors import ContractError, InputError
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 CUBE = (3, 3, 3)
 
@@ -28,7 +30,7 @@ def layer(rows, kernel=CUBE, in_channels=3, out_channels=5, dtype=np.float32):
 
 
 def convolve(form, *inputs, **attributes):
-    (output,) = kernels.run("SparseConv3D", form, *inputs, **attributes)
+    (output,) = run("SparseConv3D", form, *inputs, **attributes)
     return output
 
 
@@ -274,7 +276,8 @@ class TestPairs:
         pairs = [rng.integers(-length, length, count) for length in (rows, 6, out_rows)]
         wanted = oracles.convolve_pairs(*operands, *pairs, out_rows)
         output = convolve("pairs", *operands, *pairs, out_rows)
-        np.testing.assert_allclose(output, wanted, rtol=2e-4, atol=2e-3)
+        # A sum of many repeats rounds at the size of its terms, even where they cancel.
+        np.testing.assert_allclose(output, wanted, atol=1e-4 * max(1, np.abs(wanted).max()))
 
     def test_no_rows(self):
         assert convolve("pairs", *layer(0), *np.zeros((3, 0), np.int64), 0).shape == (0, 5)
@@ -303,7 +306,7 @@ class TestStridedAndInverse:
     @staticmethod
     def check_strided(coords, kernel=CUBE, *, out_shape, **attributes):
         operands = layer(len(coords), kernel)
-        output, sites, count = kernels.run(
+        output, sites, count = run(
             "SparseConv3D", "strided", *operands, coords, out_shape, **attributes
         )
         wanted, neighbours = oracles.strided_neighbours(coords, kernel, out_shape, **attributes)

@@ -3,6 +3,7 @@ import oracles
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kernels.backends import run
 from kernels.samples import (
     INT64,
     assert_count,
@@ -14,8 +15,10 @@ from kernels.samples import (
     voxels,
 )
 
-from companionforge_rewrite import cube_cases, kernels
+from companionforge_rewrite import cube_cases
 from companionforge_rewrite.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 RINGS = [
     *([0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0]),
@@ -30,7 +33,7 @@ layouts = st.builds(
 
 
 def extract(form, *inputs, **attributes):
-    return kernels.run("MeshTopologyExtract", form, *inputs, **attributes)
+    return run("MeshTopologyExtract", form, *inputs, **attributes)
 
 
 def random_flags(rows, layout, edges=3, dtype=np.int64):
@@ -171,7 +174,7 @@ def test_dual_marching_cubes(seed, fill, share, dtype):
     corners, given_cells = voxels(seed, (6, 6, 6), 0.9), voxels(seed + 1, (5, 5, 5))
     inside, exists = rng.random(len(corners)) < fill, rng.random((7, 7, 7)) < share
     touches = exists[tuple((corners[:, None] - cube_cases.CORNERS + 1).transpose(2, 0, 1))]
-    quads, patches, corner_rows, *counts = kernels.run(
+    quads, patches, corner_rows, *counts = run(
         "MeshTopologyExtract",
         "dual_marching",
         given_cells @ strides,

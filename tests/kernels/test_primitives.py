@@ -4,10 +4,11 @@ import onnx_ir as ir
 import pytest
 
 from companionforge_rewrite import registry
-from companionforge_rewrite.kernels import halves, simd
-from companionforge_rewrite.kernels.jit import NO_FAULT, native
-from companionforge_rewrite.kernels.node import KERNELS
-from companionforge_rewrite.kernels.parallel import THIS_THREAD, parallel_for
+from companionforge_rewrite.kernels.backend import NO_FAULT
+from companionforge_rewrite.kernels.cpu import halves, simd
+from companionforge_rewrite.kernels.cpu.jit import native
+from companionforge_rewrite.kernels.cpu.parallel import THIS_THREAD, parallel_for
+from companionforge_rewrite.kernels.forms import KERNELS
 
 HALVES = [ir.DataType.FLOAT16.numpy(), ir.DataType.BFLOAT16.numpy()]
 

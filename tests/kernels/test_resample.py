@@ -3,6 +3,7 @@ import oracles
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kernels.backends import run
 from kernels.samples import (
     FLOATS,
     INT64,
@@ -18,8 +19,9 @@ from kernels.samples import (
     voxels,
 )
 
-from companionforge_rewrite import kernels
 from companionforge_rewrite.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 reductions = st.sampled_from(["sum", "mean", "mean_with_self", "max"])
 channels = st.sampled_from([0, 1, 3, 8, 23, 149])
@@ -60,7 +62,7 @@ class TestDownsample:
         x = features(seed % 700, width, dtype)
         parents = np.random.default_rng(seed).integers(-out_rows, out_rows, len(x), index_type)
         attributes = {"reduction": reduction, "empty": -np.inf}
-        (output,) = kernels.run("SparseDownsample", "indexed", x, parents, out_rows, **attributes)
+        (output,) = run("SparseDownsample", "indexed", x, parents, out_rows, **attributes)
         self.assert_pools(output, x, parents, out_rows, **attributes)
 
     @examples
@@ -74,7 +76,7 @@ class TestDownsample:
         rng, x = np.random.default_rng(seed), features(rows)
         values = [-(2**bits), 2**bits - 1, -1, 0, 1, *rng.integers(-(2**bits), 2**bits, 20)]
         keys = rng.choice(np.array(values, np.int32 if bits < 32 else np.int64), (rows, digits))
-        outputs = kernels.run("SparseDownsample", "keyed", x, keys)
+        outputs = run("SparseDownsample", "keyed", x, keys)
         self.assert_groups(outputs, x, list(map(tuple, keys.tolist())))
 
     @examples
@@ -82,9 +84,7 @@ class TestDownsample:
     def test_coordinate(self, cloud, factor, reduction):
         coords, batch_column = cloud
         x, geometry = features(len(coords)), {"factor": factor, "batch_column": batch_column}
-        outputs = kernels.run(
-            "SparseDownsample", "coordinate", x, coords, reduction=reduction, **geometry
-        )
+        outputs = run("SparseDownsample", "coordinate", x, coords, reduction=reduction, **geometry)
         self.assert_groups(outputs, x, oracles.coarse_voxels(coords, **geometry), reduction)
 
     @pytest.mark.parametrize("reduction", ["sum", "max"])
@@ -92,7 +92,7 @@ class TestDownsample:
     def test_a_nan_reaches_its_group_alone(self, reduction, row):
         x, parents = features(4), [0, 0, 0, 1]
         x[row, 1] = np.nan
-        (output,) = kernels.run("SparseDownsample", "indexed", x, parents, 2, reduction=reduction)
+        (output,) = run("SparseDownsample", "indexed", x, parents, 2, reduction=reduction)
         self.assert_pools(output, x, parents, 2, reduction)
 
     @pytest.mark.parametrize(
@@ -107,12 +107,12 @@ class TestDownsample:
     )
     def test_refusals(self, parent, out_rows, message):
         with pytest.raises(InputError, match=message):
-            kernels.run("SparseDownsample", "indexed", features(2), [0, parent], out_rows)
+            run("SparseDownsample", "indexed", features(2), [0, parent], out_rows)
 
     def test_refuses_endless_rows_of_nothing(self):
         x, keys = np.empty((2**40, 0), np.float32), np.empty((2**40, 0), np.int64)
         with pytest.raises(InputError, match="there are 1099511627776 rows, and the kernels take"):
-            kernels.run("SparseDownsample", "keyed", x, keys)
+            run("SparseDownsample", "keyed", x, keys)
 
 
 class TestUpsample:
@@ -121,14 +121,14 @@ class TestUpsample:
     def test_indexed(self, seed, out_rows, width, dtype, index_type):
         x = any_bits(1 + seed % 50, width, dtype)
         parents = np.random.default_rng(seed).integers(-len(x), len(x), out_rows, index_type)
-        assert_same_bits(*kernels.run("SparseUpsample", "indexed", x, parents), x[parents])
+        assert_same_bits(*run("SparseUpsample", "indexed", x, parents), x[parents])
 
     @staticmethod
     def check_coordinate(coords, fine, orphans="zero", **geometry):
         x, row_of = features(len(coords)), {tuple(v): row for row, v in enumerate(coords.tolist())}
         stand_in = {"zero": len(x), "first": 0, "last": len(x) - 1}[orphans]
         parents = [row_of.get(voxel, stand_in) for voxel in oracles.coarse_voxels(fine, **geometry)]
-        (output,) = kernels.run(
+        (output,) = run(
             "SparseUpsample", "coordinate", x, coords, fine, orphans=orphans, **geometry
         )
         assert_same_bits(output, np.pad(x, [(0, 1), (0, 0)])[parents])
@@ -149,7 +149,7 @@ class TestUpsample:
     @pytest.mark.parametrize("parent", [2, -3, 2**32])
     def test_refuses_a_parent_out_of_range(self, parent):
         with pytest.raises(InputError, match=f"row 1 of parents has index {parent}, but there"):
-            kernels.run("SparseUpsample", "indexed", features(2), [0, parent])
+            run("SparseUpsample", "indexed", features(2), [0, parent])
 
     @pytest.mark.parametrize(
         ("zs", "fine_z", "attributes", "message"),
@@ -164,14 +164,14 @@ class TestUpsample:
         coords = np.outer(zs, [0, 0, 0, 1]).astype(np.int64)
         inputs = features(len(zs)), coords, [[0, 0, 0, fine_z]]
         with pytest.raises(InputError, match=message):
-            kernels.run("SparseUpsample", "coordinate", *inputs, **attributes)
+            run("SparseUpsample", "coordinate", *inputs, **attributes)
 
 
 class TestSubdivide:
     @staticmethod
     def check(x, coords, *keep, **attributes):
         form = "masked" if keep else "coordinate"
-        outputs = kernels.run("SparseSubdivide", form, x, coords, *keep, **attributes)
+        outputs = run("SparseSubdivide", form, x, coords, *keep, **attributes)
         parents, children = oracles.subdivide(coords, *keep, **attributes)
         assert_same_bits(outputs[0], x[parents])
         assert_integers(outputs[1], children)
@@ -208,7 +208,7 @@ class TestSubdivide:
     def test_refuses_too_many_children(self, rows, factor, message):
         inputs = features(rows), np.zeros((rows, 4), np.int64)
         with pytest.raises(InputError, match=message):
-            kernels.run("SparseSubdivide", "coordinate", *inputs, factor=[factor] * 3)
+            run("SparseSubdivide", "coordinate", *inputs, factor=[factor] * 3)
 
 
 @examples
@@ -218,7 +218,7 @@ def test_strided_pooling(cloud, kernel, stride, padding, reduction):
     x = features(len(coords))
     geometry = {"batch_column": batch_column, "stride": stride, "padding": padding}
     sites, neighbours = oracles.strided_neighbours(coords, kernel, (2, 3, 2), **geometry)
-    output, out_coords, parents, counts, count = kernels.run(
+    output, out_coords, parents, counts, count = run(
         "SparseDownsample",
         "strided",
         x,

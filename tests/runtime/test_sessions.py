@@ -19,8 +19,8 @@ from companionforge_rewrite.errors import (
     ModelError,
     RuntimeUnavailableError,
 )
-from companionforge_rewrite.kernels import conv
-from companionforge_rewrite.kernels.node import KERNELS
+from companionforge_rewrite.kernels.cpu import conv
+from companionforge_rewrite.kernels.forms import KERNELS
 from companionforge_rewrite.runtime import create_session, register_kernels
 
 RNG = np.random.default_rng(0)
@@ -258,7 +258,7 @@ class TestRunning:
     def test_an_op_with_several_outputs_of_sizes_that_depend_on_the_data(self, monkeypatch):
         def positives(call, x):
             (rows,) = np.nonzero(x > 0)
-            call.float32_output(0, rows.shape)[:] = x[rows]
+            call.output(0, rows.shape)[:] = x[rows]
             call.count(1, len(rows))
             if call.attributes:
                 call.output(2, rows.shape)[:] = rows + call.attributes["first_row"]

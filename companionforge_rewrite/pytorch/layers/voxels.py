@@ -115,7 +115,7 @@ def _below(reach: Tensor, end: int | torch.SymInt) -> Tensor:
     """`reach < end`. An export fails, by an index out of range, where `end` passes _OPEN_AXIS."""
     if not isinstance(end, torch.SymInt):
         return reach < end
-    is_too_wide = reach.new_full((1,), end) > _OPEN_AXIS
+    is_too_wide = reach.new_full((1,), end) > _OPEN_AXIS  # type: ignore[arg-type]
     zero = integers([0, 2, 1], reach)[3 * is_too_wide.long()]  # fusing would fold away a ramp
     return (reach < end + zero) & (reach < _OPEN_AXIS)
 

@@ -1,0 +1,131 @@
+"""The micro-kernel: a matrix product whose left and output rows are scattered in memory.
+
+The right matrix is stored as panels, `[columns / PANEL, depth, PANEL]`. A tile of six rows by one
+panel stays in registers: 12 of AVX2's 16, or 24 of the 32 that AVX-512 and NEON have.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from companionforge_rewrite.kernels.cpu.jit import Array, inline, native
+from companionforge_rewrite.kernels.cpu.simd import (
+    LANES,
+    REGISTERS,
+    add,
+    broadcast,
+    load,
+    multiply_add,
+    prefetch_row,
+    store,
+    zeros,
+)
+
+TILE_ROWS = 6
+PANEL = LANES * REGISTERS // 8
+
+
+class Rows(NamedTuple):
+    """The rows of a matrix, each by its flat offset into `data`."""
+
+    data: Array
+    offsets: Array
+
+
+class Shape(NamedTuple):
+    """A product of `[rows, depth]` and `[depth, columns]`. `columns` is a multiple of LANES."""
+
+    rows: int
+    depth: int
+    columns: int
+
+
+@inline
+def panel_offset(row: int, column: int, depth: int) -> int:
+    """Where an element lies in a right matrix of `depth` rows."""
+    return (column // PANEL * depth + row) * PANEL + column % PANEL
+
+
+@inline
+def _offset(rows: Rows, row: int, count: int) -> int:
+    """A short tile repeats its last row, whose result is then stored more than once."""
+    offset: int = rows.offsets[np.uint64(min(row, count - 1))]
+    return offset
+
+
+@inline
+def _tile_offsets(rows: Rows, first: int, count: int, shift: int) -> tuple[int, ...]:
+    return (
+        _offset(rows, first, count) + shift,
+        _offset(rows, first + 1, count) + shift,
+        _offset(rows, first + 2, count) + shift,
+        _offset(rows, first + 3, count) + shift,
+        _offset(rows, first + 4, count) + shift,
+        _offset(rows, first + 5, count) + shift,
+    )
+
+
+@inline
+def _prefetch_tile(left: Rows, first: int, shape: Shape) -> None:
+    for row in range(first, min(first + TILE_ROWS, shape.rows)):
+        prefetch_row(left.data, _offset(left, row, shape.rows), shape.depth)
+
+
+@functools.cache
+def _strip(width: int) -> Callable[[Rows, int, Array, Rows, Shape, int, bool], int]:
+    """The product for `width` columns, which have to be a constant to stay in registers."""
+
+    def strip(
+        left: Rows, step: int, right: Array, out: Rows, shape: Shape, column: int, accumulate: bool
+    ) -> int:
+        a, c = left.data, out.data
+        panel = panel_offset(0, column, shape.depth)
+        for first in range(0, shape.rows, TILE_ROWS):
+            a0, a1, a2, a3, a4, a5 = _tile_offsets(left, first, shape.rows, 0)
+            if column == 0 and step == 1:
+                _prefetch_tile(left, first + 2 * TILE_ROWS, shape)
+            s0 = s1 = s2 = s3 = s4 = s5 = zeros(width)
+            for k in range(shape.depth):
+                b = load(right, panel + k * PANEL, width)
+                s0 = multiply_add(broadcast(a, a0 + k * step, width), b, s0)
+                s1 = multiply_add(broadcast(a, a1 + k * step, width), b, s1)
+                s2 = multiply_add(broadcast(a, a2 + k * step, width), b, s2)
+                s3 = multiply_add(broadcast(a, a3 + k * step, width), b, s3)
+                s4 = multiply_add(broadcast(a, a4 + k * step, width), b, s4)
+                s5 = multiply_add(broadcast(a, a5 + k * step, width), b, s5)
+            c0, c1, c2, c3, c4, c5 = _tile_offsets(out, first, shape.rows, column)
+            if accumulate:
+                s0, s1 = add(s0, load(c, c0, width)), add(s1, load(c, c1, width))
+                s2, s3 = add(s2, load(c, c2, width)), add(s3, load(c, c3, width))
+                s4, s5 = add(s4, load(c, c4, width)), add(s5, load(c, c5, width))
+            store(c, c0, s0)
+            store(c, c1, s1)
+            store(c, c2, s2)
+            store(c, c3, s3)
+            store(c, c4, s4)
+            store(c, c5, s5)
+        return width
+
+    # Symbols are linked by name, and cached kernels from other processes bring their own.
+    strip.__qualname__ = f"strip_{width}"
+    return native(strip)
+
+
+_whole_panel, _half_panel, _one_vector = _strip(PANEL), _strip(PANEL // 2), _strip(LANES)
+
+
+@inline
+def multiply(
+    left: Rows, step: int, right: Array, out: Rows, shape: Shape, accumulate: bool
+) -> None:
+    """Write `left @ right` to `out`, or add it. A left row's elements lie `step` apart."""
+    column = 0
+    while column < shape.columns:
+        if shape.columns - column >= PANEL:
+            column += _whole_panel(left, step, right, out, shape, column, accumulate)
+        elif shape.columns - column >= PANEL // 2:
+            column += _half_panel(left, step, right, out, shape, column, accumulate)
+        else:
+            column += _one_vector(left, step, right, out, shape, column, accumulate)

@@ -1,0 +1,41 @@
+"""The refusals that several ops share."""
+
+from typing import Any
+
+import numpy as np
+
+from companionforge_rewrite.errors import InputError
+from companionforge_rewrite.kernels.backend import NO_FAULT, Tensor
+from companionforge_rewrite.kernels.call import Call
+
+
+def checked(call: Call[Any], name: str, indices: Tensor, length: int, noun: str = "rows") -> Tensor:
+    """`indices` as int64 from 0 to below `length`. A negative one counts from the end."""
+    wrapped, row = call.backend.wrap_indices(indices, length)
+    if row != NO_FAULT:
+        raise InputError(
+            f"row {row} of {name} has index {int(indices[row])}, but there are {length} {noun}"
+        )
+    return wrapped
+
+
+def check_limits(call: Call[Any], name: str, coords: Tensor) -> None:
+    lower, upper = call.attributes["lower"], call.attributes["upper"]
+    if lower is not None and (row := call.backend.first_outside(coords, lower, upper)) != NO_FAULT:
+        raise InputError(
+            f"row {row} of {name} is {coords[row].tolist()}, outside the grid from "
+            f"lower={list(lower)} to upper={list(upper)}"
+        )
+
+
+def check_distinct(call: Call[Any], noun: str, digits: Tensor) -> None:
+    firsts = call.backend.on_host(call.backend.first_equal_rows(digits))
+    if len(repeats := np.flatnonzero(firsts != np.arange(len(digits)))):
+        refuse_repeat(call, noun, digits, int(repeats[0]))
+
+
+def refuse_repeat(call: Call[Any], noun: str, values: Tensor, row: int) -> None:
+    if row != NO_FAULT:
+        values = call.backend.on_host(values)
+        first = (values[:row] == values[row]).all(axis=tuple(range(1, values.ndim))).argmax()
+        raise InputError(f"row {row} repeats the {noun} {values[row].tolist()} of row {first}")

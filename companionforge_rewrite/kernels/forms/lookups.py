@@ -1,0 +1,65 @@
+"""From a form's keys or coords to the search for its neighbours."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from companionforge_rewrite.errors import InputError
+from companionforge_rewrite.kernels.backend import NO_FAULT, Search, Table, Tensor
+from companionforge_rewrite.kernels.call import Call
+from companionforge_rewrite.kernels.forms.checks import refuse_repeat
+
+OWN_KEY = np.zeros(1, np.int64)  # the steps of a search for each query itself
+_NO_GRID = [-1]
+
+
+def check_reach(call: Call[Any], rows: int) -> None:
+    if (most := call.attributes["max_rows"]) is not None and rows > most:
+        raise InputError(f"there are {rows} rows, more than max_rows={most}")
+
+
+def by_keys(
+    call: Call[Any],
+    cells: Tensor,
+    queries: Tensor,
+    steps: Tensor,
+    grid: Tensor,
+    flags: Tensor | None = None,
+) -> Search:
+    """The search of a keyed form. `flags` is as `Backend.first_stray_query` takes it."""
+    check_reach(call, len(cells))
+    shape = grid.tolist()
+    if shape == _NO_GRID:
+        return Search(cells.ravel(), queries, steps)
+    size = math.prod(shape)
+    if min(shape, default=0) < 0 or size >= 2**63:
+        raise InputError(f"grid is {shape}, which is not a shape of fewer than 2**63 cells")
+    keys, row = call.backend.number_cells(cells, grid)
+    if row != NO_FAULT:
+        raise InputError(f"row {row} of keys is {cells[row].tolist()}, outside the grid {shape}")
+    if call.attributes["outside"] == "missing":
+        return Search(keys, queries, steps)
+    search = Search(keys, queries, steps, period=size)
+    if (row := call.backend.first_stray_query(search, flags)) != NO_FAULT:
+        reads = queries[row] + steps
+        if flags is not None:
+            reads = reads.reshape(flags.shape[1], -1)[flags[row] != 0].ravel()
+        stray = next(key for key in reads.tolist() if not -size <= key < size)
+        raise InputError(f"row {row} of queries reads key {stray}, outside a grid of {size} cells")
+    return search
+
+
+def by_coords(call: Call[Any], coords: Tensor, origins: Tensor, offsets: Table) -> Search:
+    """Look for `origins[m] + offsets[t]` among `coords`."""
+    return Search(coords, origins, call.constant(offsets), 0, call.attributes["batch_column"])
+
+
+def as_table(call: Call[Any], search: Search) -> Tensor:
+    table, repeat = call.backend.find(call, search)
+    refuse_repeated_key(call, search.keys, repeat)
+    return table
+
+
+def refuse_repeated_key(call: Call[Any], keys: Tensor, row: int) -> None:
+    refuse_repeat(call, "key" if keys.ndim == 1 else "voxel", keys, row)
