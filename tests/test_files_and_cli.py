@@ -184,6 +184,6 @@ def test_names_cannot_steer_the_terminal():
 
 
 def test_long_work_shows_progress(folder, monkeypatch, capsys):
-    monkeypatch.setattr(cli._Progress, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(cli.progress.ProgressPrinter, "INTERVAL_SECONDS", 0)
     assert optimize("in.onnx", "--dry-run") == 0
     assert "canonicalise: 0%" in capsys.readouterr().err

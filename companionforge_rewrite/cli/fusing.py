@@ -1,38 +1,17 @@
-"""The `cf-rewrite` command. Exit status: 0 for success, 1 for a failed check, 2 for bad input."""
+"""`optimize` and `explain`."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.metadata
-import sys
-import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from companionforge_rewrite import files, registry
 from companionforge_rewrite.api import optimize_file
-from companionforge_rewrite.errors import CheckError, CompanionforgeError, ModelError
+from companionforge_rewrite.cli.progress import ProgressPrinter
+from companionforge_rewrite.errors import ModelError
 from companionforge_rewrite.packs import builtin_rules, load_pack
-from companionforge_rewrite.report import Report, printable
-
-FAILED_CHECK = 1
-BAD_INPUT = 2
-INTERRUPTED = 130
-
-
-class _Progress:
-    """Prints a line to stderr now and then, and so nothing on short work."""
-
-    INTERVAL_SECONDS = 2.0
-
-    def __init__(self) -> None:
-        self._last = time.monotonic()
-
-    def __call__(self, step: str, done: int, total: int) -> None:
-        if (now := time.monotonic()) - self._last >= self.INTERVAL_SECONDS:
-            self._last = now
-            print(f"{step}: {100 * done // total}%", file=sys.stderr)
+from companionforge_rewrite.report import Report
 
 
 def _fuse(arguments: argparse.Namespace, target: Path | None, expect: dict[str, int]) -> Report:
@@ -44,7 +23,7 @@ def _fuse(arguments: argparse.Namespace, target: Path | None, expect: dict[str, 
         only=arguments.only,
         skip=arguments.skip,
         expect=expect,
-        progress=_Progress(),
+        progress=ProgressPrinter(),
     )
 
 
@@ -80,14 +59,7 @@ def _expectation(text: str) -> tuple[str, int]:
     return op, int(count)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="cf-rewrite", description="Fuse sparse 3D layers in ONNX models."
-    )
-    version = importlib.metadata.version("companionforge-rewrite")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
+def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     fusing = argparse.ArgumentParser(add_help=False)
     fusing.add_argument("model", metavar="IN", type=Path, help="the model to read")
     for flag, metavar, text in (
@@ -122,21 +94,3 @@ def _parser() -> argparse.ArgumentParser:
         help="say what would fuse and on what terms, and why not the rest",
     )
     explain.set_defaults(run=_explain)
-    return parser
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    try:
-        arguments.run(arguments)
-    except CheckError as error:
-        print(error, file=sys.stderr)
-        return FAILED_CHECK
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except Exception as error:  # a user's rule or a malformed model may raise anything
-        kind = "" if isinstance(error, CompanionforgeError) else f"{type(error).__name__}: "
-        message = printable(" ".join(f"{kind}{error}".split()))
-        print(f"cf-rewrite: error: {message}", file=sys.stderr)
-        return BAD_INPUT
-    return 0
