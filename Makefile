@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,13 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/exports.py
 	$(BIN)/python benchmarks/passes.py
+
+# On a machine whose torch sees a GPU. It uses that Python, not the virtual environment's CPU torch.
+gpu:
+	$(PYTHON) -m pip install --quiet -e '.[gpu]'
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(PYTHON) -m pytest -q -k triton tests/kernels tests/runtime
+	$(PYTHON) benchmarks/gpu.py
 
 $(INSTALLED): pyproject.toml companionforge_rewrite/runtime/shim.c
 	$(PYTHON) -m venv $(VENV)

@@ -30,6 +30,12 @@ def run(op_type, form, *inputs, **attributes):
     return outputs
 
 
+def is_interpreted():
+    import torch
+
+    return not torch.cuda.is_available()
+
+
 def on_triton(op_type, form, *inputs, **attributes):
     from companionforge_rewrite.kernels import triton
 

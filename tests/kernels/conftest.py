@@ -1,7 +1,10 @@
 import pytest
+from hypothesis import settings
 from kernels import backends
 
 from companionforge_rewrite.runtime import BACKENDS
+
+INTERPRETED_EXAMPLES = 10
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
@@ -12,3 +15,12 @@ def backend(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backends, "current", request.param)
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _few_examples_when_interpreted(request, monkeypatch):
+    name, test = "_hypothesis_internal_use_settings", request.function
+    is_property = hasattr(test, name) and "backend" in request.fixturenames
+    if is_property and request.getfixturevalue("backend") == "triton" and backends.is_interpreted():
+        fewer = settings(getattr(test, name), max_examples=INTERPRETED_EXAMPLES)
+        monkeypatch.setitem(vars(test), name, fewer)

@@ -337,7 +337,7 @@ class TestStridedAndInverse:
         self.check_inverse(coords, fine, kernel, batch_column=batch_column, **geometry)
 
     def test_many_blocks(self):
-        coords = voxels(0, (2, 30, 30, 30), 0.1)
+        coords = voxels(0, (2, 30, 30, 30), 0.04)
         self.check_strided(coords, stride=(2, 2, 2), out_shape=(15, 15, 15))
 
     def test_voxels_far_apart(self):

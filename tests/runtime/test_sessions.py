@@ -336,3 +336,34 @@ class TestFailing:
             our_session(model_of([conv_node()])).run(None, REPEATED)
         assert caught.traceback[-1].locals == {}
         assert "features" not in {name for entry in caught.traceback for name in entry.locals}
+
+
+class TestTriton:
+    @pytest.fixture(autouse=True)
+    def _installed(self):
+        pytest.importorskip("triton")
+
+    def test_a_model_runs_again_after_an_error(self):
+        session = create_session(model_of([conv_node()]), quiet_options(), backend="triton")
+        with pytest.raises(InputError, match=REPEATED_MESSAGE):
+            session.run(None, REPEATED)
+        assert_close(session.run(None, FEED)[0], convolved())
+
+    def test_a_weight_that_can_be_fed_is_not_kept(self):
+        model = model_of([conv_node()], FEED | {"weight": WEIGHT})
+        session = create_session(model, quiet_options(), backend="triton")
+        assert_close(session.run(None, FEED)[0], convolved())
+        assert_close(session.run(None, FEED | {"weight": -WEIGHT})[0], convolved(weight=-WEIGHT))
+
+    def test_options_serve_one_back_end(self):
+        options = quiet_options()
+        register_kernels(options)
+        with pytest.raises(ValueError, match="another back end"):
+            register_kernels(options, "triton")
+
+    def test_an_unknown_or_missing_back_end_is_named(self, monkeypatch):
+        with pytest.raises(ValueError, match="one of cpu, triton, not 'cuda'"):
+            register_kernels(quiet_options(), "cuda")
+        monkeypatch.setitem(sys.modules, "triton", None)
+        with pytest.raises(RuntimeUnavailableError, match="`triton` extra"):
+            register_kernels(quiet_options(), "triton")

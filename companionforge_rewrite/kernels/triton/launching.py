@@ -13,6 +13,7 @@ from companionforge_rewrite.kernels.backend import NO_FAULT
 from companionforge_rewrite.kernels.triton.interpreter import interpret
 
 ITEMS = 256  # what a program takes of a flat list
+OPTIONS = {"enable_fp_fusion": True}  # Triton's default changes in 3.10
 _CLEAR = 2**63 - 1
 
 
@@ -39,7 +40,7 @@ class Kernel:
         if 0 in grid:
             return
         if first.is_cuda:
-            self.compiled[grid](first, *others, **named)
+            self.compiled[grid](first, *others, **OPTIONS, **named)
         else:
             interpret(self.compiled.fn, grid, (first, *others), named)
 
