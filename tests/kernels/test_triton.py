@@ -1,8 +1,14 @@
 """What only the Triton back end has. The other tests here run on both."""
 
+import os
+import runpy
+import subprocess
+import sys
+
 import numpy as np
 import oracles
 import pytest
+from building import TESTDATA
 from kernels.backends import on_triton
 from kernels.samples import features, voxels
 
@@ -35,3 +41,26 @@ def test_takes_views_and_parameters():
 def test_refuses_arrays():
     with pytest.raises(ContractError, match=r"tensors on one device, not \['cpu', 'ndarray'\]"):
         triton.run("SparseUpsample", "indexed", torch.ones(2, 3), np.arange(2))
+
+
+def test_tritons_own_switch_may_be_set():
+    script = """if True:
+        import torch
+        from companionforge_rewrite.kernels import triton
+        rows, groups = torch.ones(3, 1, 2, dtype=torch.bfloat16), torch.zeros(3, 1, dtype=int)
+        (output,) = triton.run("SparseWindowAttention", "keyed", rows, rows, rows, groups)
+        assert torch.equal(output, rows)"""
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+    )
+
+
+def test_the_benchmarks_plain_peers_compute_the_same_layers(monkeypatch):
+    monkeypatch.syspath_prepend(folder := TESTDATA.parent / "benchmarks")
+    gpu = runpy.run_path(folder / "gpu.py")
+    for contestants in (
+        gpu["conv_contestants"](100, 4, "cpu"),
+        gpu["attention_contestants"](400, 1, 4, "cpu"),
+    ):
+        contestants.popitem()  # the last needs a GPU
+        gpu["check"](contestants)

@@ -51,7 +51,7 @@ def interpret(
     }
     with (
         _lock,
-        mock.patch.object(triton.JITFunction, "__call__", _call),
+        mock.patch.object(type(loop_end), "__call__", _call),  # its class follows Triton's switch
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # NaN in masked lanes
     ):
         # Functions such as `tl.sum` see the language through a module that a launch does not patch.

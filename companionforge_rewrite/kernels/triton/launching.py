@@ -39,7 +39,7 @@ class Kernel:
     def launch(self, grid: tuple[int, ...], first: Tensor, *others: Any, **named: Any) -> None:
         if 0 in grid:
             return
-        if first.is_cuda:
+        if first.is_cuda and not triton.knobs.runtime.interpret:
             self.compiled[grid](first, *others, **OPTIONS, **named)
         else:
             interpret(self.compiled.fn, grid, (first, *others), named)
