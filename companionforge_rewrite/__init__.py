@@ -22,6 +22,7 @@ from companionforge_rewrite.errors import (
     RuleError,
     RuntimeUnavailableError,
 )
+from companionforge_rewrite.inspection import Inspection, inspect, list_ops, list_rules
 from companionforge_rewrite.packs import RulePack, builtin_rules
 from companionforge_rewrite.report import Layer, Miss, Report
 from companionforge_rewrite.runtime import create_session, register_kernels
@@ -34,6 +35,7 @@ __all__ = [
     "ExportError",
     "FusionPass",
     "InputError",
+    "Inspection",
     "Layer",
     "MatchFailureError",
     "Miss",
@@ -50,6 +52,9 @@ __all__ = [
     "check_shape",
     "create_session",
     "helpers",
+    "inspect",
+    "list_ops",
+    "list_rules",
     "near_miss",
     "ops",
     "optimize",

@@ -78,10 +78,13 @@ def _tensor_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Attr]]:
                 yield node, attribute
 
 
+def all_tensors(model: ir.Model) -> list[ir.TensorProtocol]:
+    found = [value.const_value for value in _initializers(model) if value.const_value is not None]
+    return found + [attribute.value for _, attribute in _tensor_attributes(model)]
+
+
 def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
-    tensors = [value.const_value for value in _initializers(model)]
-    tensors += [attribute.value for _, attribute in _tensor_attributes(model)]
-    return [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
+    return [tensor for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)]
 
 
 @contextmanager

@@ -65,6 +65,16 @@ def load_pack(source: str) -> RulePack:
     return RulePack(rules)
 
 
+def matching(rules: Sequence[RewriteRule], globs: Sequence[str]) -> set[RewriteRule]:
+    found: set[RewriteRule] = set()
+    for glob in [globs] if isinstance(globs, str) else globs:
+        hits = [rule for rule in rules if fnmatch.fnmatchcase(rule.name or "", glob)]
+        if not hits:
+            raise RuleError(f"no rule's name matches {glob!r}")
+        found.update(hits)
+    return found
+
+
 def choose(
     rules: Rules | None, only: Sequence[str] = (), skip: Sequence[str] = ()
 ) -> list[RewriteRule]:
@@ -74,18 +84,8 @@ def choose(
     a fusion needs all of them: `conv.*` keeps the canonicalising rules.
     """
     every = as_list(builtin_rules() if rules is None else rules)
-
-    def matching(globs: Sequence[str]) -> set[RewriteRule]:
-        found: set[RewriteRule] = set()
-        for glob in [globs] if isinstance(globs, str) else globs:
-            hits = [rule for rule in every if fnmatch.fnmatchcase(rule.name or "", glob)]
-            if not hits:
-                raise RuleError(f"no rule's name matches {glob!r}")
-            found.update(hits)
-        return found
-
-    kept = matching(only) if only else set(every)
+    kept = matching(every, only) if only else set(every)
     if narrowed := {rule.stage for rule in kept if isinstance(rule, StagedRule)}:
         kept |= {r for r in every if isinstance(r, StagedRule) and r.stage not in narrowed}
-    kept -= matching(skip)
+    kept -= matching(every, skip)
     return [rule for rule in every if rule in kept]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from companionforge_rewrite import Stage, StagedRule, builtin_rules, registry
+from companionforge_rewrite import Stage, list_ops, list_rules, registry
+from companionforge_rewrite.inspection.listings import AttributeEntry, OperandEntry, dtypes_of
 
 NOTICE = "<!-- Written by docs/generate.py. Edit the source, not this page. -->"
 
@@ -15,18 +16,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def operand_row(operand: registry.Operand) -> list[str]:
-    names = " or ".join(dtype.name.lower() for dtype in operand.dtypes)
-    dtypes = "T" if operand.dtypes == registry.FLOATS else names
-    return [f"`{operand.name}`", dtypes, f"`[{', '.join(operand.axes)}]`", operand.doc]
+def operand_row(operand: OperandEntry) -> list[str]:
+    return [f"`{operand.name}`", dtypes_of(operand), f"`[{', '.join(operand.axes)}]`", operand.doc]
 
 
-def attribute_row(attribute: registry.Attribute) -> list[str]:
+def attribute_row(attribute: AttributeEntry) -> list[str]:
     default = "" if attribute.default is None else f"`{attribute.default}`"
-    kind = attribute.type.name.lower()
     return [
         f"`{attribute.name}`",
-        kind,
+        attribute.type,
         "required" if attribute.required else default,
         attribute.doc,
     ]
@@ -41,7 +39,7 @@ def ops_page() -> Iterator[str]:
         + ", by which TensorRT finds a plugin. T is float32, float16 or bfloat16, the same "
         "throughout a node, and sums are made in float32."
     )
-    for op in registry.OPS:
+    for op in list_ops():
         yield from (f"## {op.name}", op.doc)
         for form in op.forms:
             yield from (f'### `form="{form.name}"`', form.doc)
@@ -58,9 +56,9 @@ def rules_page() -> Iterator[str]:
     yield "Within a stage, rules are tried in this order. `--only` and `--skip` take these names."
     for stage in Stage:
         names: dict[str, list[str]] = {}
-        for rule in builtin_rules():
-            if isinstance(rule, StagedRule) and rule.stage == stage:
-                names.setdefault(rule.doc.splitlines()[0], []).append(f"`{rule.name}`")
+        for rule in list_rules():
+            if rule.stage == stage.value:
+                names.setdefault(rule.doc, []).append(f"`{rule.name}`")
         yield f"## {stage.value.capitalize()}"
         yield table(["rule", ""], ([", ".join(group), doc] for doc, group in names.items()))
 

@@ -12,6 +12,13 @@ from companionforge_rewrite.errors import ModelError
 _TAG = "companionforge.inlined_from."
 
 
+def inline_all(model: ir.Model) -> None:
+    try:
+        InlinePass()(model)
+    except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
+        raise ModelError(f"its functions cannot be inlined: {error.__cause__ or error}") from None
+
+
 def inline_where_useful(model: ir.Model, fuse: Callable[[ir.Model], object]) -> None:
     """Inline the functions that would lose a node to `fuse`, found by a trial on a clone."""
     if not model.functions:
@@ -21,10 +28,7 @@ def inline_where_useful(model: ir.Model, fuse: Callable[[ir.Model], object]) -> 
     for tag, name in tags.items():
         for node in trial.functions[name].all_nodes():
             node.metadata_props[tag] = ""  # a call hands its tags on to the nodes that replace it
-    try:
-        InlinePass()(trial)
-    except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
-        raise ModelError(f"its functions cannot be inlined: {error.__cause__ or error}") from None
+    inline_all(trial)
     before = list(trial.graph.all_nodes())
     fuse(trial)
     lost = {tags.get(key) for node in before if node.graph is None for key in node.metadata_props}

@@ -2,7 +2,7 @@
 
 from companionforge_rewrite.registry.catalogue import OPS, check_import, lookup
 from companionforge_rewrite.registry.limits import limits_of
-from companionforge_rewrite.registry.nodes import build_node, check_model, infer_node
+from companionforge_rewrite.registry.nodes import build_node, check_model, form_of, infer_node
 from companionforge_rewrite.registry.schemas import register_schemas
 from companionforge_rewrite.registry.spec import (
     DOMAIN,
@@ -36,6 +36,7 @@ __all__ = [
     "build_node",
     "check_import",
     "check_model",
+    "form_of",
     "infer_node",
     "limits_of",
     "lookup",

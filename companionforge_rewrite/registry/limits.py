@@ -4,14 +4,12 @@ import math
 
 import onnx_ir as ir
 
-from companionforge_rewrite.registry.catalogue import lookup
+from companionforge_rewrite.registry.nodes import form_of
 
 
 def limits_of(node: ir.Node) -> list[str]:
     """What the node's kernel requires of its input, beyond shapes and indices in range."""
-    given = {name: attribute.value for name, attribute in node.attributes.items()}
-    form = lookup(node.domain, node.op_type).form(given.get("form"))
-    attributes = form.parse_attributes(given)
+    form, attributes = form_of(node)
     limits = []
     # The forms that can record a grid look rows up, all but pooling.
     if "lower" in attributes and "reduction" not in attributes:

@@ -12,6 +12,7 @@ from companionforge_rewrite.registry.spec import (
     PLUGIN_ATTRIBUTES,
     VERSION,
     Attributes,
+    Form,
     Op,
     TensorType,
 )
@@ -45,6 +46,13 @@ def build_node(
         outputs=outputs,
         name=name,
     )
+
+
+def form_of(node: ir.Node) -> tuple[Form, Attributes]:
+    """A checked node's form, and its attributes with defaults filled in."""
+    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    form = lookup(node.domain, node.op_type).form(given.get("form"))
+    return form, form.parse_attributes(given)
 
 
 def infer_node(node: ir.Node, version: int = VERSION) -> list[TensorType]:

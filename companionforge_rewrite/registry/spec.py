@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -35,6 +36,13 @@ class TensorType(NamedTuple):
     shape: Sequence[Dim] | None
 
 
+class Extent(NamedTuple):
+    """An output axis that depends on data. `most` bounds it, given the sizes of the inputs."""
+
+    axis: str
+    most: Callable[[Attributes, Sizes], int]
+
+
 @dataclass(frozen=True)
 class Operand:
     """An input or output. Axes of one name have one size, and all floats have one dtype."""
@@ -43,13 +51,22 @@ class Operand:
     dtypes: tuple[ir.DataType, ...]
     axes: tuple[str, ...]
     doc: str
+    counts: Extent | None = None
 
 
-def size_of(axis: str, bound: str) -> Operand:
-    """The trailing output that TensorRT needs for an extent that depends on data."""
-    return Operand(
-        f"{axis}_count", (ir.DataType.INT32,), (), f"`{axis}`, which is at most {bound}."
-    )
+def size_of(
+    axis: str, bound: str, most: Callable[[Attributes, Sizes], int] | None = None
+) -> Operand:
+    """The trailing output that TensorRT needs for an extent that depends on data.
+
+    Unless `most` is given, `bound` is a product of numbers and input axes, as in "6 times rows".
+    """
+
+    def product(_: Attributes, sizes: Sizes) -> int:
+        return math.prod(int(f) if f.isdecimal() else sizes[f] for f in bound.split(" times "))
+
+    doc = f"`{axis}`, which is at most {bound}."
+    return Operand(f"{axis}_count", (ir.DataType.INT32,), (), doc, Extent(axis, most or product))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What the forms that lay a kernel over coords have in common."""
 
+import math
 from typing import Any
 
 import onnx_ir as ir
@@ -37,6 +38,13 @@ def _check_axes(_: Attributes, sizes: Sizes) -> None:
         raise ContractError(f"out_shape has {sizes['axes']} axes, not 3")
 
 
+def _most_sites(attributes: Attributes, sizes: Sizes) -> int:
+    """A voxel reaches a site only through the taps that land on a multiple of the stride."""
+    kernel = attributes.get("kernel") or [sizes[f"k{axis}"] for axis in range(3)]
+    axes = zip(kernel, attributes["stride"], attributes["dilation"], strict=True)
+    return sizes["rows"] * math.prod(-(-k * math.gcd(s, d) // s) for k, s, d in axes)
+
+
 GEOMETRY = (
     BATCH_COLUMN,
     triple("dilation", "The distance between taps along each axis.", default=(1, 1, 1), minimum=1),
@@ -50,7 +58,7 @@ SITES_DOC = (
 )
 OUT_SHAPE = Operand("out_shape", INT64, ("axes",), "Sites run from 0 to below this.")
 SITES = Operand("out_coords", INT64, ("out_rows", "columns"), "The sites, sorted.")
-SITE_COUNT = size_of("out_rows", "rows times taps")
+SITE_COUNT = size_of("out_rows", "rows times taps", _most_sites)
 SITES_ATTRIBUTES = (
     *GEOMETRY,
     STRIDE,
