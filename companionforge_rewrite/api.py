@@ -82,7 +82,7 @@ def optimize(
     if files.external_tensors(converted):
         raise ModelError("the model's external weights are not loaded: use optimize_file")
     report = run_rules(converted, chosen)
-    if report.layers:
+    if report.changed:
         model.CopyFrom(ir.to_proto(converted))
     return report
 
@@ -135,4 +135,4 @@ class FusionPass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> FusionResult:
         self.report = run_rules(model, self._rules)
-        return FusionResult(model, bool(self.report.layers), self.report)
+        return FusionResult(model, self.report.changed, self.report)

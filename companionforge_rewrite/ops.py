@@ -38,6 +38,7 @@ __all__ = [
 
 Tensor = ir.Value | ir.TensorProtocol | npt.ArrayLike
 Reduction = Literal["sum", "mean", "mean_with_self", "max"]
+Activation = Literal["none", "relu", "leaky_relu", "sigmoid", "silu"]
 Ints = Sequence[int]
 
 
@@ -97,6 +98,13 @@ def sparse_conv3d(
     padding: Ints | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
+    reads: Literal["parents", "children"] | None = None,
+    factor: Ints | None = None,
+    children: Ints | None = None,
+    activation: Activation | None = None,
+    slope: float | None = None,
+    residual: Tensor | None = None,
+    add_residual: Literal["none", "before", "after"] | None = None,
     name: str | None = None,
 ) -> ir.Value:
     """Convolve `features [rows, in]` with `weight [out, k0, k1, k2, in]`. `bias` defaults to zeros.
@@ -108,9 +116,14 @@ def sparse_conv3d(
     - `keys`, `queries` and `steps`, with `grid`, `outside` and `max_rows`;
     - `keys`, a query for each tap and `wanted`, with `max_rows`;
     - `coords`, with `batch_column`, `dilation`, `padding`, `lower` and `upper`;
-    - those and `fine_coords` and `stride`, for an inverse convolution.
+    - those and `fine_coords` and `stride`, for an inverse convolution;
+    - those and `reads`, with `factor` and `children`, after a subdivision.
+
+    A `residual` is added before the `activation`, unless `add_residual` says otherwise.
     """
-    return _build("SparseConv3D", _with_bias(locals()))[0]
+    if residual is not None:
+        add_residual = add_residual or "before"
+    return _build("SparseConv3D", _with_bias(locals()), "subdivided" if reads else "")[0]
 
 
 def strided_conv3d(
@@ -127,6 +140,8 @@ def strided_conv3d(
     sort_order: Ints | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
+    activation: Activation | None = None,
+    slope: float | None = None,
     name: str | None = None,
 ) -> Resampled:
     """The form of SparseConv3D that makes new voxels."""
@@ -138,6 +153,7 @@ def sparse_window_attention(
     key: ir.Value,
     value: ir.Value,
     *,
+    windows: Tensor | None = None,
     groups: Tensor | None = None,
     last_digit: Literal["window", "slot"] | None = None,
     max_window: int | None = None,
@@ -152,7 +168,8 @@ def sparse_window_attention(
 ) -> ir.Value:
     """Attend within windows. `query`, `key` and `value` are `[rows, heads, channels]`.
 
-    Give `groups [rows, digits]`, whose equal rows share a window, or `coords` and `window`.
+    Give `groups [rows, digits]`, whose equal rows share a window; `coords` and `window`; or
+    `windows [rows]`, in which a row stands for each.
     """
     return _build("SparseWindowAttention", locals())[0]
 
@@ -313,7 +330,10 @@ def _build(op_type: str, arguments: Mapping[str, Any], form_name: str = "") -> S
     given = {key: value for key, value in arguments.items() if value is not None and key != "name"}
     if {"queries", "steps"} <= given.keys():
         given.setdefault("grid", [-1])
-    signatures = {form.name: [operand.name for operand in form.inputs] for form in op.forms}
+    signatures = {
+        form.name: [o.name for o in form.inputs if not o.when or o.name in given]
+        for form in op.forms
+    }
     tensors = {key for key in given if any(key in names for names in signatures.values())}
     for form, names in signatures.items():
         if tensors == set(names) and form_name in ("", form):

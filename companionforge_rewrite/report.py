@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -101,11 +101,24 @@ class Miss:
 
 
 @dataclass(frozen=True)
+class Combination:
+    """A rewrite of a node that was already fused."""
+
+    rule: str
+    node: str
+
+
+@dataclass(frozen=True)
 class Report:
     layers: tuple[Layer, ...]
     misses: tuple[Miss, ...]
     nodes_before: int
     nodes_after: int
+    combined: tuple[Combination, ...] = ()
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.layers or self.combined)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -118,7 +131,11 @@ class Report:
 
     def explain(self) -> str:
         """Every layer and near miss in full."""
-        entries = [*(layer.explain() for layer in self.layers), *(m.explain() for m in self.misses)]
+        later = defaultdict(list)
+        for combination in self.combined:
+            later[combination.node].append(f"  then: {combination.rule}")
+        entries = [[*layer.explain(), *later[layer.node]] for layer in self.layers]
+        entries += [list(miss.explain()) for miss in self.misses]
         blocks = ["\n".join(map(printable, entry)) for entry in entries]
         return "\n\n".join(blocks) or "Nothing in the model resembles a sparse layer."
 
@@ -126,6 +143,8 @@ class Report:
         kinds = Counter(layer.kind for layer in self.layers)
         lines = [f"Fused {len(self.layers)} layer{'s' * (len(self.layers) != 1)}"]
         lines += [printable(f"  {count} x {kind}") for kind, count in kinds.items()]
+        if rules := Counter(combination.rule for combination in self.combined):
+            lines += ["Combined", *(printable(f"  {n} x {rule}") for rule, n in rules.items())]
         if self.misses:
             lines += ["Not fused", *(f"  {miss}" for miss in self.misses[:MAX_LISTED_MISSES])]
         if (more := len(self.misses) - MAX_LISTED_MISSES) > 0:

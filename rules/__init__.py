@@ -2,7 +2,7 @@
 
 from companionforge_rewrite import RulePack
 
-from . import attention, canonicalise, conv, lookup, mesh, resample, tidy
+from . import attention, canonicalise, combine, conv, lookup, mesh, resample, tidy
 
 PACK = RulePack(
     [
@@ -13,5 +13,6 @@ PACK = RulePack(
         *resample.RULES,
         *mesh.RULES,
         *tidy.RULES,
+        *combine.RULES,
     ]
 )

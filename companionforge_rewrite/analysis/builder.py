@@ -11,10 +11,13 @@ import numpy.typing as npt
 import onnx_ir as ir
 from onnxscript.rewriter._basics import MatchFailureError
 
-from companionforge_rewrite import ops
+from companionforge_rewrite import ops, registry
 from companionforge_rewrite.analysis.facts import Facts
+from companionforge_rewrite.analysis.operators import inferred
 from companionforge_rewrite.analysis.operators.site import INTERNAL_DOMAIN, Tensor
 from companionforge_rewrite.analysis.terms import Expr, Index, Load, Term, find
+
+PREDECESSOR = "predecessor"  # in the meta of a successor: the node as the model has it
 
 
 class Builder(abc.ABC):
@@ -64,6 +67,34 @@ class Builder(abc.ABC):
         output.meta["meaning"] = meaning
         self.facts.declare(output, Tensor(dtype or operands[0].dtype, shape))
         return output
+
+    def successor(self, node: ir.Node, form: str = "", **changes: Any) -> ir.Node:
+        """A fused node with some inputs or attributes changed. It will take the old one's name.
+
+        What the form has no use for is dropped. Outputs after the first are offered for the old
+        node's, so no changed input may depend on those.
+        """
+        old_form, attributes = registry.form_of(node)
+        op = registry.lookup(node.domain, node.op_type)
+        given = {o.name: value for o, value in zip(old_form.inputs, node.inputs, strict=True)}
+        given |= {**attributes, **changes}
+        attributes = {a.name: given.get(a.name) for a in op.form(form or old_form.name).attributes}
+        new_form, _ = op.select({"form": form or old_form.name, **attributes})
+        inputs: Any = [given[operand.name] for operand in new_form.inputs]
+        new = registry.build_node(op, new_form.name, inputs, attributes)
+        new.meta[PREDECESSOR] = node.meta.get(PREDECESSOR, node)
+        for slot, value in enumerate(new.outputs):
+            shape = self.facts.shape(node.outputs[slot]) if slot < len(node.outputs) else None
+            if shape is None:
+                self.facts.declare(value, inferred.declared(self.facts.sizes, value))
+                continue
+            last = (value.shape or ())[-1:] if slot == 0 else ()  # the channels may have changed
+            channels = [dim for dim in last if isinstance(dim, int)]
+            shape = (*shape[: len(shape) - len(channels)], *channels)
+            self.facts.declare(value, Tensor(value.dtype, shape))
+            if slot:
+                self.facts.offer(node.outputs[slot], value, is_safe=True)
+        return new
 
     def constant(self, tensor: ir.TensorProtocol) -> ir.Value:
         node = ir.node("Constant", [], {"value": tensor})

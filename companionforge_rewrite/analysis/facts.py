@@ -75,7 +75,7 @@ class Facts:
         self._twins: dict[ir.Value, ir.Value] = {}  # equal constants read as the first of them
         self._by_rows: dict[Expr, list[ir.Value]] = {}
         self.enclosing: dict[ir.Graph, tuple[ir.Node, ...]] = {}  # the Ifs and Loops round a graph
-        self.offers: dict[ir.Value, ir.Value] = {}
+        self.offers: dict[ir.Value, tuple[ir.Value, bool]] = {}
         self._memory: dict[Hashable, Any] = {}
 
     @staticmethod
@@ -150,9 +150,12 @@ class Facts:
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         self._replacements[old] = new
 
-    def offer(self, old: ir.Value, new: ir.Value) -> None:
-        """Say that a rule's new nodes also compute `old`. The engine switches over if it can."""
-        self.offers.setdefault(old, new)
+    def offer(self, old: ir.Value, new: ir.Value, *, is_safe: bool = False) -> None:
+        """Say that a rule's new nodes also compute `old`. The engine switches over if it can.
+
+        `is_safe` vouches that `can_feed(new, old)`, which saves a walk of the graph.
+        """
+        self.offers.setdefault(old, (new, is_safe))
 
     def forget(self) -> None:
         """Drop what was derived, as the graph or the names of its sizes have changed."""

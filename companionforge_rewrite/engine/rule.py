@@ -15,12 +15,17 @@ Rewrite = Callable[..., Any]
 
 
 class Stage(enum.Enum):
-    """The stages, in order. What the first two make never reaches the model unless it is needed."""
+    """The stages, in order. What the first two make never reaches the model unless it is needed.
+
+    The last two run on the fused model, and COMBINE until it changes nothing.
+    """
 
     CANONICALISE = "canonicalise"
     LIFT = "lift"
     FUSE = "fuse"
     TIDY = "tidy"
+    COMBINE = "combine"
+    SHARE = "share"
 
 
 class StagedRule(RewriteRule):

@@ -8,15 +8,22 @@ import onnx_ir as ir
 from onnxscript.rewriter import MatchingTracer, RewriteRule
 
 from companionforge_rewrite import registry
+from companionforge_rewrite.analysis.builder import PREDECESSOR
 from companionforge_rewrite.analysis.terms import term_scope
 from companionforge_rewrite.engine.bare import apply_bare_rules
 from companionforge_rewrite.engine.functions import inline_where_useful
 from companionforge_rewrite.engine.rule import StagedRule
 from companionforge_rewrite.engine.splice import splice
-from companionforge_rewrite.engine.stages import Progress, Refusal, run_stages
+from companionforge_rewrite.engine.stages import (
+    AFTER_FUSION,
+    Progress,
+    Refusal,
+    run_late_stages,
+    run_stages,
+)
 from companionforge_rewrite.engine.working_copy import WorkingCopy
 from companionforge_rewrite.graphs import all_nodes, check_wiring
-from companionforge_rewrite.report import Layer, Miss, Report
+from companionforge_rewrite.report import Combination, Layer, Miss, Report
 
 # The glue around fused ops takes axes as inputs, and clamps integers.
 MIN_OPSET = 13
@@ -47,6 +54,7 @@ def run_rules(
     bare = [rule for rule in rules if not isinstance(rule, StagedRule)]
     layers = apply_bare_rules(model, bare, commute=commute, verbose=verbose, tracer=tracer)
     misses: list[Miss] = []
+    combined: list[Combination] = []
     staged = staged if tracer is None else []  # a tracer asks for no change
     if staged and (opset := model.opset_imports.get("", 0)) < MIN_OPSET:
         reason = f"the model has opset {opset}"
@@ -56,7 +64,8 @@ def run_rules(
         inline_where_useful(model, lambda trial: _fuse(trial, staged, progress, lazy=True))
         fused, misses = _fuse(model, staged, progress, lazy=lazy)
         layers += fused
-    return Report(tuple(layers), tuple(misses), before, _count_nodes(model))
+        combined = _combine(model, staged, progress, lazy=lazy)
+    return Report(tuple(layers), tuple(misses), before, _count_nodes(model), tuple(combined))
 
 
 def _count_nodes(model: ir.Model) -> int:
@@ -86,3 +95,22 @@ def _fuse(
         if (anchor := copy.anchor[refusal.node]).graph is not None
     }
     return layers, list(misses.values())[::-1]
+
+
+def _combine(
+    model: ir.Model, rules: Sequence[StagedRule], progress: Progress, *, lazy: bool
+) -> list[Combination]:
+    """This takes a new working copy, so that it treats a model alike whenever that was fused."""
+    has_fused_ops = any(node.domain == registry.DOMAIN for node in model.graph.all_nodes())
+    if not has_fused_ops or not any(rule.stage in AFTER_FUSION for rule in rules):
+        return []
+    with term_scope():
+        copy = WorkingCopy(model)
+        outcome = run_late_stages(copy, rules, progress)
+        splice(model, copy, outcome.wanted, lazy=lazy)
+
+    def name_of(nodes: Sequence[ir.Node]) -> str:
+        names = (node.meta[PREDECESSOR].name for node in nodes[::-1] if PREDECESSOR in node.meta)
+        return next(names, None) or ""
+
+    return [Combination(fusion.rule, name_of(fusion.nodes)) for fusion in outcome.fusions]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN
+from companionforge_rewrite.analysis.builder import PREDECESSOR
 from companionforge_rewrite.engine.editing import Names, remove, take_over, unused_nodes
 from companionforge_rewrite.engine.working_copy import WorkingCopy
 from companionforge_rewrite.graphs import ancestors, is_sorted, needed_nodes
@@ -48,7 +49,11 @@ def splice(model: ir.Model, copy: WorkingCopy, wanted: Set[ir.Node], *, lazy: bo
     if not is_sorted(model.graph):  # a fused op may now give what earlier nodes read
         model.graph.sort()
     kept = {source: node for source, node in copier.nodes.items() if node.graph is not None}
-    for node in kept.values():
+    for source, node in kept.items():
+        if (first := source.meta.get(PREDECESSOR)) is not None:
+            node.metadata_props.clear()
+            node.metadata_props.update(first.metadata_props)
+            node.name = first.name if copy.anchor[first].graph is None else node.name
         model.opset_imports.setdefault(node.domain, copy.model.opset_imports[node.domain])
     return Spliced(kept, absorbed)
 

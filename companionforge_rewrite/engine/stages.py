@@ -17,6 +17,7 @@ Progress = Callable[[str, int, int], None]
 
 # A rule may match its own output, but not for ever.
 MAX_GENERATIONS = 32
+AFTER_FUSION = (Stage.COMBINE, Stage.SHARE)
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,19 @@ class Outcome:
 class _Sweep:
     """One stage's rules, each tried only on the op that its pattern ends in."""
 
-    def __init__(self, copy: WorkingCopy, rules: Iterable[StagedRule], outcome: Outcome) -> None:
-        self._copy, self._outcome = copy, outcome
+    def __init__(
+        self, copy: WorkingCopy, rules: Iterable[StagedRule], stage: Stage, outcome: Outcome
+    ) -> None:
+        self._copy, self._stage, self._outcome = copy, stage, outcome
         self._by_root: dict[ir.OperatorIdentifier | None, list[StagedRule]] = defaultdict(list)
         for rule in rules:
-            self._by_root[root_of(rule)].append(rule)
+            if rule.stage == stage:
+                self._by_root[root_of(rule)].append(rule)
+
+    def run(self, nodes: Iterable[ir.Node], count: int, progress: Progress) -> None:
+        for done, node in enumerate(nodes):
+            progress(self._stage.value, done, count)
+            self.visit(node)
 
     def visit(self, node: ir.Node, generation: int = 0) -> None:
         for rule in (*self._by_root[node.op_identifier()], *self._by_root[None]):
@@ -72,7 +81,10 @@ class _Sweep:
                 constant = ir.node("Constant", [], {"value": initializer.const_value})
                 initializer.replace_all_uses_with(constant.outputs[0])
             new = self._copy.replace(node, change.match.outputs, change.new_outputs)
-            if rule.stage in (Stage.FUSE, Stage.TIDY):
+            if rule.stage in AFTER_FUSION:
+                new += self._copy.accept_offers()
+                self._outcome.fusions.append(Fusion(str(rule), node, new))
+            if rule.stage not in (Stage.CANONICALISE, Stage.LIFT):
                 self._outcome.wanted.update(new)
             if rule.stage == Stage.LIFT:
                 self._outcome.lifted_with.update((each, new) for each in new)
@@ -89,10 +101,7 @@ def run_stages(copy: WorkingCopy, rules: Sequence[StagedRule], progress: Progres
     outcome = Outcome()
 
     def sweep(stage: Stage, nodes: Iterable[ir.Node], count: int) -> None:
-        rules_of_stage = _Sweep(copy, (rule for rule in rules if rule.stage == stage), outcome)
-        for done, node in enumerate(nodes):
-            progress(stage.value, done, count)
-            rules_of_stage.visit(node)
+        _Sweep(copy, rules, stage, outcome).run(nodes, count, progress)
 
     # Facts are learned on the way, so that later nodes are described by the canonical ones.
     sweep(Stage.CANONICALISE, copy.learn(), len(copy.anchor))
@@ -106,4 +115,21 @@ def run_stages(copy: WorkingCopy, rules: Sequence[StagedRule], progress: Progres
         # Last node first, so that a whole idiom is taken before its parts.
         nodes = list(copy.model.graph.all_nodes())
         sweep(stage, nodes if stage == Stage.FUSE else nodes[::-1], len(nodes))
+    return outcome
+
+
+def run_late_stages(copy: WorkingCopy, rules: Sequence[StagedRule], progress: Progress) -> Outcome:
+    outcome = Outcome()
+
+    def sweep(stage: Stage) -> bool:
+        nodes, before = list(copy.model.graph.all_nodes()), len(outcome.fusions)
+        _Sweep(copy, rules, stage, outcome).run(nodes, len(nodes), progress)
+        return len(outcome.fusions) > before
+
+    for done, _ in enumerate(copy.learn()):
+        progress(Stage.COMBINE.value, done, len(copy.anchor))
+    copy.settle()
+    if all(sweep(Stage.COMBINE) for _ in range(MAX_GENERATIONS)):
+        raise RuleError(f"rule {outcome.fusions[-1].rule} keeps matching its own output")
+    sweep(Stage.SHARE)
     return outcome

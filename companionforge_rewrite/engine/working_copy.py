@@ -92,11 +92,11 @@ class WorkingCopy:
     def accept_offers(self) -> list[ir.Node]:
         """Switch to the values that rules have offered, where that makes no cycle."""
         made = []
-        for old, new in self.facts.offers.items():
+        for old, (new, is_safe) in self.facts.offers.items():
             node = old.producer()
             if node is None or node.graph is None or not (old.uses() or old.is_graph_output()):
                 continue
-            if self.facts.can_feed(new, old):
+            if is_safe or self.facts.can_feed(new, old):
                 made += self.replace(node, [old], [new])
         self.facts.offers.clear()
         return made

@@ -44,6 +44,23 @@ class Groups(NamedTuple):
     starts: Tensor
 
 
+class Family(NamedTuple):
+    """Where the taps of a subdivided voxel's children land, in terms of the parents' table."""
+
+    columns: Table  # [children, slots]: the columns of that table that a child needs, or MISSING
+    slots: Table  # [children, taps]: the one of those whose parent a tap lands in
+    siblings: Table  # [children, taps]: on which of that parent's children
+
+
+class Epilogue(NamedTuple):
+    """What follows a convolution's sum."""
+
+    activation: str
+    slope: float
+    residual: Tensor | None
+    is_residual_last: bool
+
+
 class Backend(Protocol):
     """A package with these names. Each function that makes an op's outputs takes the `call`."""
 
@@ -79,8 +96,11 @@ class Backend(Protocol):
         `flags` shares out each query's taps evenly among its columns. Those under a 0 may stray.
         """
 
-    def find(self, call: Call[Any], search: Search, /) -> tuple[Tensor, int]:
-        """The int32 row that each tap finds, or MISSING. A repeated key is at fault."""
+    def find(self, call: Call[Any], search: Search, table: Tensor, /) -> int:
+        """Fill `table` with the row that each tap finds, or MISSING. A repeat is at fault."""
+
+    def parents_of(self, coords: Tensor, factors: Tensor, offsets: Tensor, /) -> tuple[Tensor, int]:
+        """The voxels that `subdivide` makes `coords` from. A row that it does not is at fault."""
 
     def first_equal_rows(self, digits: Tensor, /) -> Tensor:
         """For each row, the first that is equal to it, which may be itself."""
@@ -112,6 +132,12 @@ class Backend(Protocol):
 
     def convolve_search(self, call: Call[Any], search: Search, /) -> int:
         """A repeated key is at fault."""
+
+    def convolve_parents(self, call: Call[Any], table: Tensor, family: Family, /) -> None:
+        """For each child, given its parent's features and the parents' table from `find`."""
+
+    def convolve_children(self, call: Call[Any], table: Tensor, family: Family, /) -> None:
+        """The same, given the children's own features."""
 
     def convolve_pairs(
         self, call: Call[Any], sources: Tensor, taps: Tensor, targets: Tensor, out_rows: int, /

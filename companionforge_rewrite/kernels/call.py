@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from companionforge_rewrite.errors import InputError
-from companionforge_rewrite.kernels.backend import MAX_ROWS, Backend, Table, Tensor
+from companionforge_rewrite.kernels.backend import MAX_ROWS, Backend, Epilogue, Table, Tensor
 from companionforge_rewrite.registry.spec import Attributes
 
 Allocate = Callable[[int, tuple[int, ...], Any], Tensor]
@@ -46,14 +46,18 @@ class Call(Generic[Context]):
         """Write the scalar output that gives an extent."""
         self._allocate(index, (), self._output_dtypes[index])[()] = extent
 
+    def epilogue(self) -> Epilogue:
+        """Of a convolution."""
+        place, slope = self.attributes.get("add_residual", "none"), self.attributes["slope"]
+        residual = None if place == "none" else self.inputs[-1]
+        return Epilogue(self.attributes["activation"], slope, residual, place == "after")
+
     def constant(self, table: Table) -> Tensor:
         return self.backend.constant(self, table)
 
-    def prepare(
-        self, function: Callable[["Call[Context]", Tensor], Prepared], index: int
-    ) -> Prepared:
-        """`function(call, inputs[index])`, kept for later runs if that input is constant."""
+    def prepare(self, function: Callable[..., Prepared], index: int, *fixed: Any) -> Prepared:
+        """`function(call, inputs[index], *fixed)`, kept between runs if that input is constant."""
         kept = self._prepared.get(index, {})
         if function not in kept:
-            kept[function] = function(self, self.inputs[index])
+            kept[function] = function(self, self.inputs[index], *fixed)
         return cast(Prepared, kept[function])

@@ -27,10 +27,10 @@ class Node:
     ) -> None:
         self.label = f"{op.name} node {name!r}" if name else op.name
         try:
-            self.form = op.form(attributes.get("form"))
-            self._attributes = self.form.parse_attributes(attributes)
+            self.form, self._attributes = op.select(attributes)
         except ContractError as error:
             raise self._named(error) from None
+        self._fixed_inputs = sum(not operand.when for operand in self.form.inputs)
         self._backend, self._kernel = backend, KERNELS[op.name, self.form.name]
         self._prepared: dict[int, dict[object, Any]] = {index: {} for index in constants}
         self._last_checked: tuple[object, list[Any]] = (None, [])
@@ -42,7 +42,7 @@ class Node:
             call = Call(
                 self._backend, context, self._attributes, inputs, self._prepared, allocate, dtypes
             )
-            self._kernel(call, *inputs)
+            self._kernel(call, *inputs[: self._fixed_inputs])
         except (ContractError, InputError) as error:
             raise self._named(error) from None
 

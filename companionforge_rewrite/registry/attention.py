@@ -8,6 +8,7 @@ from companionforge_rewrite.errors import ContractError
 from companionforge_rewrite.registry.coords import BATCH_COLUMN, COORDS, check_columns
 from companionforge_rewrite.registry.spec import (
     FLOATS,
+    INT64,
     INTEGERS,
     Attribute,
     Attributes,
@@ -15,6 +16,7 @@ from companionforge_rewrite.registry.spec import (
     Op,
     Operand,
     Sizes,
+    switch,
 )
 
 _LAYER = (
@@ -24,6 +26,10 @@ _LAYER = (
 )
 _OUTPUT = (
     Operand("output", FLOATS, ("rows", "heads", "value_channels"), "In the order of the inputs."),
+)
+_KEEP = switch("keep_windows", "1 to give the windows, so that later layers need not find them.")
+_WINDOWS = Operand(
+    "windows", INT64, ("rows",), "The first row of each row's window.", when=_KEEP.name
 )
 _SCORES = (
     Attribute(
@@ -62,6 +68,18 @@ def _check_slot(attributes: Attributes, sizes: Sizes) -> None:
         raise ContractError("groups has no column to hold the slot")
 
 
+_INDEXED = Form(
+    "indexed",
+    "Rows share a window if they name the same row. A negative one counts from the end.",
+    (
+        *_LAYER,
+        Operand("windows", INTEGERS, ("rows",), "For each row, one that stands for its window."),
+    ),
+    _OUTPUT,
+    _SCORES,
+    (_check_scores,),
+)
+
 _KEYED = Form(
     "keyed",
     "Rows share a window if their rows of `groups` are equal.",
@@ -69,9 +87,10 @@ _KEYED = Form(
         *_LAYER,
         Operand("groups", INTEGERS, ("rows", "digits"), "Window ids, keys or cells, of any value."),
     ),
-    _OUTPUT,
+    (*_OUTPUT, _WINDOWS),
     (
         *_SCORES,
+        _KEEP,
         Attribute(
             "last_digit",
             ir.AttributeType.STRING,
@@ -95,9 +114,10 @@ _COORDINATE = Form(
     "Rows share a window if they agree on the batch item and on "
     "`floor((position + shift) / window)`, whose sum wraps in the dtype of `coords`.",
     (*_LAYER, COORDS),
-    _OUTPUT,
+    (*_OUTPUT, _WINDOWS),
     (
         *_SCORES,
+        _KEEP,
         BATCH_COLUMN,
         Attribute(
             "window",
@@ -122,5 +142,5 @@ SPARSE_WINDOW_ATTENTION = Op(
     "SparseWindowAttention",
     since_version=1,
     doc="`softmax(scale * query @ key.T) @ value` for each head, among the rows of each window.",
-    forms=(_KEYED, _COORDINATE),
+    forms=(_INDEXED, _KEYED, _COORDINATE),
 )

@@ -1,10 +1,12 @@
 """The declaration of SparseConv3D."""
 
 import math
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from companionforge_rewrite.errors import ContractError
+from companionforge_rewrite.registry.children import CHILDREN, check_children, child_count, is_whole
 from companionforge_rewrite.registry.coords import (
     COORDS,
     FINE_COORDS,
@@ -23,6 +25,7 @@ from companionforge_rewrite.registry.spec import (
     Op,
     Operand,
     Sizes,
+    switch,
 )
 from companionforge_rewrite.registry.strides import (
     GEOMETRY,
@@ -47,16 +50,72 @@ _LAYER = (
     Operand("bias", FLOATS, ("out_channels",), "Added to every output row."),
 )
 
+ACTIVATIONS = ("none", "relu", "leaky_relu", "sigmoid", "silu")
+_ACTIVATION = (
+    Attribute(
+        "activation",
+        ir.AttributeType.STRING,
+        "`relu`, `leaky_relu`, `sigmoid` or `silu`, applied to each output, or `none`.",
+        default="none",
+        choices=ACTIVATIONS,
+    ),
+    Attribute("slope", ir.AttributeType.FLOAT, "Of `leaky_relu`, below zero.", default=0.01),
+)
+_ADD_RESIDUAL = Attribute(
+    "add_residual",
+    ir.AttributeType.STRING,
+    "Whether `residual` is added `before` the activation or `after` it, or there is `none`.",
+    default="none",
+    choices=("none", "before", "after"),
+)
+
+
+def _with_residual(form: Form) -> Form:
+    residual = replace(form.outputs[0], name="residual", doc="Is added.", when=_ADD_RESIDUAL.name)
+    return replace(
+        form, inputs=(*form.inputs, residual), attributes=(*form.attributes, _ADD_RESIDUAL)
+    )
+
+
+def _with_table(form: Form) -> Form:
+    """For a form that searches, so that later layers need not."""
+    keep = switch("keep_neighbours", "1 to give the table that the search makes.")
+    axes, doc = (form.outputs[0].axes[0], "taps"), "The row that each tap reads, or -1."
+    return replace(
+        form,
+        outputs=(*form.outputs, Operand("neighbours", INTEGERS[:1], axes, doc, when=keep.name)),
+        attributes=(*form.attributes, keep),
+        derive=_count_taps,
+    )
+
 
 def _output(rows: str) -> tuple[Operand]:
     return (Operand("output", FLOATS, (rows, "out_channels"), "The convolved features."),)
 
 
-def _check_taps(_: Attributes, sizes: Sizes) -> None:
-    if sizes.keys() >= {"taps", *_KERNEL_AXES}:
-        taps = math.prod(sizes[axis] for axis in _KERNEL_AXES)
-        if taps != sizes["taps"]:
-            raise ContractError(f"weight has {taps} taps, but the indices have {sizes['taps']}")
+def _count_taps(_: Attributes, sizes: Sizes) -> Sizes:
+    is_known = sizes.keys() >= set(_KERNEL_AXES)
+    return {"taps": math.prod(sizes[axis] for axis in _KERNEL_AXES)} if is_known else {}
+
+
+def _check_taps(attributes: Attributes, sizes: Sizes) -> None:
+    taps = _count_taps(attributes, sizes).get("taps")
+    if taps is not None and taps != sizes.get("taps", taps):
+        raise ContractError(f"weight has {taps} taps, but the indices have {sizes['taps']}")
+
+
+def _check_families(attributes: Attributes, sizes: Sizes) -> None:
+    count, rows = child_count(attributes), sizes.get("out_rows")
+    if rows is not None and rows % count:
+        raise ContractError(f"coords has {rows} rows, which is not {count} for each parent")
+    wanted = rows and rows // (count if attributes["reads"] == "parents" else 1)
+    if wanted is not None and sizes.get("rows", wanted) != wanted:
+        raise ContractError(f"features has {sizes['rows']} rows, but coords calls for {wanted}")
+
+
+def _check_whole(attributes: Attributes, _: Sizes) -> None:
+    if not is_whole(attributes):
+        raise ContractError("attribute children must list every child of a voxel once")
 
 
 _INDEXED = Form(
@@ -129,6 +188,37 @@ _COORDINATE = Form(
     (check_columns, check_limits),
 )
 
+_SUBDIVIDED = Form(
+    "subdivided",
+    "As `coordinate`, on the voxels that a SparseSubdivide has made of all the children. Only the "
+    "parents are searched. Where it reads their features too, the taps that meet one parent are "
+    "summed first: 8 products a child replace 27.",
+    (
+        *_LAYER,
+        Operand(
+            "coords",
+            INTEGERS,
+            ("out_rows", "columns"),
+            "All the children of one parent after another. Any other order is an error.",
+        ),
+    ),
+    _output("out_rows"),
+    (
+        *GEOMETRY,
+        *CHILDREN,
+        Attribute(
+            "reads",
+            ir.AttributeType.STRING,
+            "Whether `features` has a row for each of the `children`, or one for each of the "
+            "`parents`, which its children share.",
+            default="parents",
+            choices=("parents", "children"),
+        ),
+        *limits(),
+    ),
+    (check_columns, check_limits, check_children, _check_whole, _check_families),
+)
+
 _STRIDED = Form(
     "strided",
     f"{SITES_DOC} A repeated voxel is an error.",
@@ -152,6 +242,16 @@ SPARSE_CONV3D = Op(
     "SparseConv3D",
     since_version=1,
     doc="`output[m] = bias + sum over taps t of weight[:, t] @ features[neighbour(m, t)]`, where a "
-    "missing neighbour adds nothing.",
-    forms=(_INDEXED, _PAIRS, _KEYED, _SEARCHED, _COORDINATE, _STRIDED, _INVERSE),
+    "missing neighbour adds nothing. The activation and the residual follow.",
+    forms=tuple(
+        replace(form, attributes=(*form.attributes, *_ACTIVATION))
+        for form in (
+            _with_residual(_INDEXED),
+            _PAIRS,
+            *(_with_residual(_with_table(form)) for form in (_KEYED, _SEARCHED, _COORDINATE)),
+            _with_residual(_SUBDIVIDED),
+            _STRIDED,
+            _with_residual(_with_table(_INVERSE)),
+        )
+    ),
 )

@@ -31,8 +31,7 @@ def build_node(
 ) -> ir.Node:
     """Make a checked node with typed outputs. Defaults are written out, for plugins to read."""
     try:
-        form = op.form(form_name)
-        attributes = form.parse_attributes(given)
+        form, attributes = op.select({**given, "form": form_name})
         types = form.infer(attributes, [_type_of(value) for value in inputs])
     except ContractError as error:
         raise ContractError(f"{op.name}: {error}") from None
@@ -51,20 +50,19 @@ def build_node(
 def form_of(node: ir.Node) -> tuple[Form, Attributes]:
     """A checked node's form, and its attributes with defaults filled in."""
     given = {name: attribute.value for name, attribute in node.attributes.items()}
-    form = lookup(node.domain, node.op_type).form(given.get("form"))
-    return form, form.parse_attributes(given)
+    return lookup(node.domain, node.op_type).select(given)
 
 
 def infer_node(node: ir.Node, version: int = VERSION) -> list[TensorType]:
     """Check a node against its op, and return the types of its outputs."""
     given = {name: attribute.value for name, attribute in node.attributes.items()}
     try:
-        form = lookup(node.domain, node.op_type, version).form(given.get("form"))
+        form, attributes = lookup(node.domain, node.op_type, version).select(given)
         if missing := sorted(PLUGIN_ATTRIBUTES.keys() - given.keys()):
             raise ContractError(f"the attribute {missing[0]} is missing")
         if len(node.outputs) != len(form.outputs):
             raise ContractError(f"it has {len(node.outputs)} outputs, not {len(form.outputs)}")
-        return form.infer(form.parse_attributes(given), [_type_of(v) for v in node.inputs])
+        return form.infer(attributes, [_type_of(v) for v in node.inputs])
     except ContractError as error:
         raise ContractError(f"{node.op_type} node {node.name or ''!r}: {error}") from None
 

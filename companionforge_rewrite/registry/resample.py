@@ -1,10 +1,8 @@
 """The declarations of SparseDownsample, SparseUpsample and SparseSubdivide."""
 
-import math
-
 import onnx_ir as ir
 
-from companionforge_rewrite.errors import ContractError
+from companionforge_rewrite.registry.children import CHILDREN, check_children, child_count
 from companionforge_rewrite.registry.coords import (
     BATCH_COLUMN,
     COORDS,
@@ -19,11 +17,9 @@ from companionforge_rewrite.registry.spec import (
     INT64,
     INTEGERS,
     Attribute,
-    Attributes,
     Form,
     Op,
     Operand,
-    Sizes,
     size_of,
 )
 from companionforge_rewrite.registry.strides import (
@@ -154,28 +150,6 @@ SPARSE_UPSAMPLE = Op(
 )
 
 
-def _child_count(attributes: Attributes) -> int:
-    children = attributes["children"]
-    return math.prod(attributes["factor"]) if children is None else len(children) // 3
-
-
-def _check_children(attributes: Attributes, sizes: Sizes) -> None:
-    children, count = attributes["children"], _child_count(attributes)
-    if children is not None and (not children or len(children) % 3):
-        raise ContractError("attribute children takes three integers for each child")
-    if sizes.get("children", count) != count:
-        raise ContractError(f"keep has {sizes['children']} children, but the node has {count}")
-
-
-_CHILDREN = (
-    BATCH_COLUMN,
-    FACTOR,
-    Attribute(
-        "children",
-        ir.AttributeType.INTS,
-        "The three offsets of one child after another. Omitted: all, with the last axis fastest.",
-    ),
-)
 _CHILD_COORDS = Operand("out_coords", INT64, ("out_rows", "columns"), "The children's voxels.")
 
 SPARSE_SUBDIVIDE = Op(
@@ -189,10 +163,10 @@ SPARSE_SUBDIVIDE = Op(
             "Every child is made.",
             (_FEATURES, COORDS),
             (_OUTPUT, _CHILD_COORDS),
-            _CHILDREN,
-            (check_columns, _check_children),
+            (BATCH_COLUMN, *CHILDREN),
+            (check_columns, check_children),
             lambda attributes, sizes: (
-                {"out_rows": sizes["rows"] * _child_count(attributes)} if "rows" in sizes else {}
+                {"out_rows": sizes["rows"] * child_count(attributes)} if "rows" in sizes else {}
             ),
         ),
         Form(
@@ -204,8 +178,8 @@ SPARSE_SUBDIVIDE = Op(
                 Operand("keep", INTEGERS, ("rows", "children"), "0 drops a child."),
             ),
             (_OUTPUT, _CHILD_COORDS, size_of("out_rows", "rows times children")),
-            _CHILDREN,
-            (check_columns, _check_children),
+            (BATCH_COLUMN, *CHILDREN),
+            (check_columns, check_children),
         ),
     ),
 )

@@ -42,7 +42,7 @@ def _schema(op: Op) -> OpSchema:
         outputs=_parameters([form.outputs for form in op.forms]),
         type_constraints=[
             *([("T", _type_names(FLOATS), "The features' type.")] if takes_features else []),
-            ("I", _type_names(INTEGERS), "An index type."),
+            ("I", _type_names((*INTEGERS, *FLOATS)), "An index type, or T."),
         ],
         attributes=[
             *(OpSchema.Attribute(n, OpSchema.AttrType.STRING, doc) for n, doc in strings.items()),
@@ -63,8 +63,8 @@ def _type_names(dtypes: Iterable[ir.DataType]) -> list[str]:
 
 
 def _parameters(signatures: Sequence[Sequence[Operand]]) -> list[OpSchema.FormalParameter]:
-    """The floats, which all forms start with, then one variadic parameter for the integers."""
-    shared = [operand for operand in signatures[0] if operand.dtypes == FLOATS]
+    """The floats, which all forms start with, then one variadic parameter for the rest."""
+    shared = [o for o in signatures[0] if o.dtypes == FLOATS and not o.when]
     parameters = [OpSchema.FormalParameter(operand.name, "T", operand.doc) for operand in shared]
     if any(len(signature) > len(shared) for signature in signatures):
         parameters.append(
@@ -74,7 +74,7 @@ def _parameters(signatures: Sequence[Sequence[Operand]]) -> list[OpSchema.Formal
                 "As the form says.",
                 param_option=OpSchema.FormalParameterOption.Variadic,
                 is_homogeneous=False,
-                min_arity=min(map(len, signatures)) - len(shared),
+                min_arity=min(sum(not o.when for o in each) for each in signatures) - len(shared),
             )
         )
     return parameters
@@ -85,8 +85,8 @@ def _infer(op: Op, names: Sequence[str], context: InferenceContext) -> None:
     given = {p.name: ir.serde.deserialize_attribute(p).value for p in protos if p is not None}
     inputs = [_tensor_type(context.get_input_type(i)) for i in range(context.get_num_inputs())]
     try:
-        form = op.form(given.get("form"))
-        outputs = form.infer(form.parse_attributes(given), inputs)
+        form, attributes = op.select(given)
+        outputs = form.infer(attributes, inputs)
     except ContractError as error:
         raise InferenceError(str(error)) from None
     for index, (dtype, shape) in enumerate(outputs):

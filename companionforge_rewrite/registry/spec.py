@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -52,6 +52,11 @@ class Operand:
     axes: tuple[str, ...]
     doc: str
     counts: Extent | None = None
+    when: str = ""  # an attribute. Where that is 0 or `none`, the node lacks this operand
+
+
+def switch(name: str, doc: str) -> Attribute:
+    return Attribute(name, ir.AttributeType.INT, doc, default=0, minimum=0, maximum=1)
 
 
 def size_of(
@@ -81,6 +86,7 @@ class Attribute:
     choices: tuple[str, ...] = ()
     length: int | None = None
     minimum: int = INT32_RANGE.start
+    maximum: int = INT32_RANGE[-1]
 
     def parse(self, value: Any) -> Any:
         """Return `value` as plain Python data, or say what is wrong with it."""
@@ -99,8 +105,8 @@ class Attribute:
         return tuple(self._integer(item) for item in value)
 
     def _integer(self, value: Any) -> int:
-        if not isinstance(value, Integral) or not self.minimum <= int(value) < INT32_RANGE.stop:
-            raise self._error(f"integers from {self.minimum} to {INT32_RANGE[-1]}", value)
+        if not isinstance(value, Integral) or not self.minimum <= int(value) <= self.maximum:
+            raise self._error(f"integers from {self.minimum} to {self.maximum}", value)
         return int(value)
 
     def _error(self, wanted: str, value: Any) -> ContractError:
@@ -109,7 +115,7 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Form:
-    """One fixed signature of an op. `checks` see the attributes and the sizes that are known."""
+    """A signature of an op. `checks` see the attributes and the sizes that are known."""
 
     name: str
     doc: str
@@ -196,12 +202,15 @@ class Op:
     forms: tuple[Form, ...]
     domain: str = DOMAIN
 
-    def __post_init__(self) -> None:
-        longest = max((form.outputs for form in self.forms), key=len)
-        for form in self.forms:
-            if any(a.dtypes != b.dtypes for a, b in zip(form.outputs, longest, strict=False)):
-                # onnxruntime gives an output its dtype by its position alone.
-                raise ContractError(f"{self.name}: the forms differ in the dtype of an output")
+    def select(self, given: Attributes) -> tuple[Form, dict[str, Any]]:
+        """A node's form with just the operands that it has, and its attributes with defaults."""
+        form = self.form(given.get("form"))
+        attributes = form.parse_attributes(given)
+        inputs, outputs = (
+            tuple(o for o in operands if not o.when or attributes[o.when] not in (0, "none"))
+            for operands in (form.inputs, form.outputs)
+        )
+        return replace(form, inputs=inputs, outputs=outputs), attributes
 
     def form(self, name: object) -> Form:
         for form in self.forms:

@@ -1,7 +1,9 @@
 """The registry's ops as onnxruntime custom ops."""
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,7 +13,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from companionforge_rewrite import registry
-from companionforge_rewrite.errors import RuntimeUnavailableError
+from companionforge_rewrite.errors import ContractError, RuntimeUnavailableError
 from companionforge_rewrite.runtime import _shim, c_api
 from companionforge_rewrite.runtime.bound_node import BoundNode
 from companionforge_rewrite.runtime.c_api import Pointer, ffi
@@ -66,9 +68,12 @@ class _CustomOp:
 
     def __init__(self, host: Host, op: registry.Op, dtype: ir.DataType, bind: Bind) -> None:
         self._host, self._op, self._bind = host, op, bind
-        outputs = max((form.outputs for form in op.forms), key=len)
-        required = min(len(form.outputs) for form in op.forms)
-        output_types = [dtype if o.dtypes == registry.FLOATS else o.dtypes[0] for o in outputs]
+        required = min(sum(not o.when for o in form.outputs) for form in op.forms)
+        outputs = [
+            {dtype if o.dtypes == registry.FLOATS else o.dtypes[0] for o in place if o}
+            for place in itertools.zip_longest(*(form.outputs for form in op.forms))
+        ]
+        self._types = [min(dtypes) if len(dtypes) == 1 else c_api.ANY_TYPE for dtypes in outputs]
         output_kinds = [c_api.REQUIRED] * required + [c_api.OPTIONAL] * (len(outputs) - required)
 
         self.struct = ffi.new("OrtCustomOp *", {"version": c_api.CUSTOM_OP_VERSION})
@@ -83,8 +88,10 @@ class _CustomOp:
         self._answer("GetVariadicInputMinArity", 0)
         self._answer("GetVariadicInputHomogeneity", False)
         self._answer("GetOutputTypeCount", len(outputs))
-        self._answer_by_index("GetOutputType", output_types)
+        self._answer_by_index("GetOutputType", self._types)
         self._answer_by_index("GetOutputCharacteristic", output_kinds)
+        if c_api.ANY_TYPE in self._types:
+            self._set("InferOutputShapeFn", self._infer)
         self._set("CreateKernelV2", self._create, onerror=host.fail)
         self._set("KernelComputeV2", _compute, onerror=host.fail)
         self.struct.KernelDestroy = _symbols.destroy_kernel
@@ -99,6 +106,17 @@ class _CustomOp:
 
     def _answer_by_index(self, field: str, values: Sequence[int]) -> None:
         self._set(field, lambda _, index: values[index])
+
+    def _infer(self, op: Pointer, inference: Pointer) -> Pointer:
+        """Type the outputs whose dtype depends on the form."""
+        # Making the kernel reports a bad form, and a node need not have all its form's outputs.
+        with contextlib.suppress(ContractError, RuntimeError):
+            for index, output in enumerate(
+                self._op.form(self._host.inferred_form(inference)).outputs
+            ):
+                if self._types[index] == c_api.ANY_TYPE:
+                    self._host.infer_output(inference, index, output.dtypes[0], len(output.axes))
+        return ffi.NULL
 
     def _create(self, op: Pointer, api: Pointer, info: Pointer, kernel: Pointer) -> Pointer:
         # A handle's address is that of the handle object, which `destroy_kernel` releases.

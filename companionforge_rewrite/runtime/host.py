@@ -1,12 +1,15 @@
 """What a custom op can ask of onnxruntime, in Python's terms."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 from companionforge_rewrite.runtime import failures
-from companionforge_rewrite.runtime.c_api import RUNTIME_EXCEPTION, Pointer, ffi
+from companionforge_rewrite.runtime.c_api import RUNTIME_EXCEPTION, STRING_ATTRIBUTE, Pointer, ffi
+
+_size_numbers = itertools.count()
 
 
 class Host:
@@ -58,6 +61,26 @@ class Host:
             self.get("void *", read, info, index, answer)
             answers.append(bool(answer[0]))
         return answers
+
+    def inferred_form(self, inference: Pointer) -> str:
+        """The `form` of the node whose outputs are being inferred."""
+        attribute = self.get("void *", self.api.ShapeInferContext_GetAttribute, inference, b"form")
+        text = ffi.new("char[64]")
+        self.get("size_t", self.api.ReadOpAttr, attribute, STRING_ATTRIBUTE, text, len(text) - 1)
+        return str(ffi.string(text), errors="replace")
+
+    def infer_output(self, inference: Pointer, index: int, dtype: int, rank: int) -> None:
+        # onnxruntime takes sizes with equal names to be equal, and reuses buffers accordingly.
+        names = [ffi.new("char[]", b"fused_%d" % next(_size_numbers)) for _ in range(rank)]
+        api = self.api
+        kind = self.get("void *", api.CreateTensorTypeAndShapeInfo)
+        try:
+            self.check(api.SetTensorElementType(kind, dtype))
+            self.check(api.SetDimensions(kind, [-1] * rank, rank))
+            self.check(api.SetSymbolicDimensions(kind, names, rank))
+            self.check(api.ShapeInferContext_SetOutputTypeShape(inference, index, kind))
+        finally:
+            api.ReleaseTensorTypeAndShapeInfo(kind)
 
     def _list(self, ctype: str, function: Callable[..., Pointer], *arguments: Any) -> Pointer:
         """Call a function once for the length of its result, and again for the items."""

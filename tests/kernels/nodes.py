@@ -12,12 +12,26 @@ TABLE = np.array([[-1, -1, -1], [0, 1, 2], [2, 0, 1]])
 
 # For each op and form: its inputs, from features and coords, and its attributes.
 NODES = {
-    ("SparseConv3D", "coordinate"): (lambda x, c: (x, *LAYER, c), {}),
+    ("SparseConv3D", "coordinate"): (
+        lambda x, c: (x, *LAYER, c, features(len(c), 5)),
+        {"keep_neighbours": 1, "activation": "silu", "add_residual": "after"},
+    ),
+    ("SparseConv3D", "subdivided"): (
+        lambda x, c: (
+            x,
+            *LAYER,
+            (c[:, None] * [1, 1, 1, 2] + [[0] * 4, [0, 0, 0, 1]]).reshape(-1, 4),
+        ),
+        {"factor": [1, 1, 2], "activation": "leaky_relu"},
+    ),
     ("SparseWindowAttention", "coordinate"): (
         lambda x, c: (x[:, None], x[:, None], x[:, None], c),
-        {"window": [4, 4, 4], "mask_value": -1e4},
+        {"window": [4, 4, 4], "mask_value": -1e4, "keep_windows": 1},
     ),
-    ("SparseConv3D", "pairs"): (lambda x, c: (x, *LAYER, c[:, 0] - 1, *c.T[1:3], 999), {}),
+    ("SparseConv3D", "pairs"): (
+        lambda x, c: (x, *LAYER, c[:, 0] - 1, *c.T[1:3], 999),
+        {"activation": "relu"},
+    ),
     ("SparseConv3D", "strided"): (lambda x, c: (x, *LAYER, c, [8, 8, 8]), STRIDE),
     ("SparseConv3D", "searched"): (
         lambda x, c: (

@@ -176,3 +176,13 @@ def test_refuses_an_overfull_window():
 def test_refuses_two_rows_in_one_slot():
     with pytest.raises(InputError, match=r"row 2 repeats the window and slot \[7, 1\] of row 0"):
         attend("keyed", *layer(3), [[7, 1], [3, 1], [7, 1]], last_digit="slot")
+
+
+def test_kept_windows_serve_another_layer():
+    operands, groups = layer(5), [[7], [3], [7], [9], [3]]
+    output, windows = run("SparseWindowAttention", "keyed", *operands, groups, keep_windows=1)
+    assert windows.tolist() == [0, 1, 0, 3, 1]
+    np.testing.assert_array_equal(attend("indexed", *operands, windows), output)
+    np.testing.assert_array_equal(attend("indexed", *operands, [-1, 2, 4, 0, -3]), output)
+    with pytest.raises(InputError, match="row 3 of windows has index 5, but there are 5 rows"):
+        attend("indexed", *operands, [0, 0, 0, 5, 0])

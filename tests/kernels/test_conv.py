@@ -11,12 +11,15 @@ from kernels.samples import (
     assert_integers,
     clouds,
     examples,
+    features,
     seeds,
     triples,
     voxels,
 )
 
+from companionforge_rewrite import kernels
 from companionforge_rewrite.errors import ContractError, InputError
+from companionforge_rewrite.registry.conv import ACTIVATIONS
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -266,6 +269,130 @@ class TestCoordinate:
     def test_refuses_another_row_count(self):
         with pytest.raises(ContractError, match="coords has 2 rows, but features has 3"):
             convolve("coordinate", *layer(3), np.eye(2, 4, dtype=np.int64))
+
+
+def epilogue(sums, activation, residual=None, add_residual="none"):
+    x = sums + (residual if add_residual == "before" else 0)
+    sigmoid = 0.5 + 0.5 * np.tanh(x / 2)
+    x = {
+        "none": x,
+        "relu": np.maximum(x, 0),
+        "leaky_relu": np.where(x < 0, x / 4, x),
+        "sigmoid": sigmoid,
+        "silu": x * sigmoid,
+    }[activation]
+    return x + (residual if add_residual == "after" else 0)
+
+
+class TestEpilogue:
+    @pytest.mark.parametrize("add_residual", ["none", "before", "after"])
+    @pytest.mark.parametrize("activation", ACTIVATIONS)
+    def test_matches_the_oracle(self, activation, add_residual):
+        coords = voxels(0, (1, 4, 4, 4))
+        operands, residual = layer(len(coords), out_channels=19), features(len(coords), 19)
+        operands[0][:3] *= [[200], [-200], [np.nan]]
+        sums = oracles.convolve(*operands, oracles.coordinate_neighbours(coords, CUBE))
+        given = [residual] * (add_residual != "none")
+        attributes = {"activation": activation, "slope": 0.25, "add_residual": add_residual}
+        output = convolve("coordinate", *operands, coords, *given, **attributes)
+        wanted = epilogue(sums, activation, residual, add_residual)
+        np.testing.assert_allclose(output, wanted, rtol=1e-4, atol=1e-3)
+
+    def test_follows_the_whole_sum_of_repeated_pairs(self):
+        operands, pairs = layer(3), np.array([[0, 1, 2], [4, 4, 4], [0, 0, 1]])
+        wanted = epilogue(oracles.convolve_pairs(*operands, *pairs, 3), "silu")
+        output = convolve("pairs", *operands, *pairs, 3, activation="silu")
+        np.testing.assert_allclose(output, wanted, atol=1e-5)
+
+    def test_refuses_a_residual_of_another_shape(self):
+        coords = np.eye(4, dtype=np.int64)
+        with pytest.raises(ContractError, match="residual has 1 rows, but features has 4"):
+            convolve("coordinate", *layer(4), coords, features(1, 5), add_residual="before")
+
+
+@pytest.mark.parametrize("form", ["coordinate", "keyed", "searched", "inverse"])
+def test_a_kept_table_serves_another_layer(form):
+    coords = voxels(0, (1, 4, 5, 6))
+    keys, steps = coords @ [0, 100, 10, 1], np.arange(27) - 13
+    indices, attributes = {
+        "coordinate": ([coords], {}),
+        "keyed": ([keys[:, None], keys, steps, [-1]], {}),
+        "searched": ([keys, keys[:, None] + steps, np.tile(steps % 3, (len(keys), 1))], {}),
+        "inverse": ([coords, coords[:9] * 2 + 1], {"stride": (2, 2, 2)}),
+    }[form]
+    operands = layer(len(coords))
+    output, table = run("SparseConv3D", form, *operands, *indices, keep_neighbours=1, **attributes)
+    assert table.dtype == np.int32
+    np.testing.assert_array_equal(output, convolve(form, *operands, *indices, **attributes))
+    np.testing.assert_array_equal(output, convolve("indexed", *operands, table))
+
+
+class TestSubdivided:
+    @staticmethod
+    def children_of(parents, factor=(2, 2, 2), offsets=None, batch_column=0):
+        offsets = np.argwhere(np.ones(factor)) if offsets is None else offsets
+        if batch_column >= 0:
+            factor = np.insert(factor, batch_column, 1)
+            offsets = np.insert(offsets, batch_column, 0, axis=1)
+        return (parents[:, None] * factor + offsets).reshape(-1, len(factor)).astype(parents.dtype)
+
+    @examples
+    @given(clouds(), triples(1, 3), triples(1, 3), triples(1, 2), st.booleans(), seeds)
+    def test_matches_the_oracle(self, cloud, factor, kernel, dilation, reads_parents, seed):
+        (parents, batch_column), rng = cloud, np.random.default_rng(seed)
+        parents, offsets = parents[:20], rng.permutation(np.argwhere(np.ones(factor)))
+        coords = self.children_of(parents, factor, offsets, batch_column)
+        x, *weights = layer(len(parents if reads_parents else coords), kernel)
+        geometry = {"batch_column": batch_column, "dilation": dilation}
+        output = convolve(
+            "subdivided",
+            *(x, *weights, coords, residual := features(len(coords), 5)),
+            **geometry,
+            factor=factor,
+            children=offsets.ravel().tolist(),
+            reads="parents" if reads_parents else "children",
+            add_residual="before",
+        )
+        copies = x.repeat(len(offsets) if reads_parents else 1, axis=0)
+        neighbours = oracles.coordinate_neighbours(coords, kernel, **geometry)
+        wanted = oracles.convolve(copies, *weights, neighbours) + residual
+        np.testing.assert_allclose(output, wanted, atol=1e-4)
+
+    @pytest.mark.parametrize("reads", ["parents", "children"])
+    def test_many_blocks(self, reads):
+        coords = self.children_of(parents := voxels(0, (1, 7, 7, 7)))
+        x, *weights = layer(len(parents))
+        wanted = kernels.run("SparseConv3D", "coordinate", x.repeat(8, 0), *weights, coords)[0]
+        x = x if reads == "parents" else x.repeat(8, 0)
+        np.testing.assert_allclose(
+            convolve("subdivided", x, *weights, coords, reads=reads), wanted, atol=1e-4
+        )
+
+    def test_refuses_a_repeated_parent(self):
+        coords = self.children_of(np.array([[0, 1, 2, 3], [0, 0, 0, 0], [0, 1, 2, 3]]))
+        with pytest.raises(InputError, match=r"row 16 repeats the voxel \[0, 2, 4, 6\] of row 0"):
+            convolve("subdivided", *layer(3), coords)
+
+    @pytest.mark.parametrize(("row", "change"), [(8, 1), (11, 2), (11, -1)])
+    def test_refuses_another_order(self, row, change):
+        coords = self.children_of(np.eye(2, 4, dtype=np.int64))
+        coords[row, 3] += change
+        with pytest.raises(InputError, match=f"row {row} of coords .* is not child {row - 8} of"):
+            convolve("subdivided", *layer(2), coords)
+
+    @pytest.mark.parametrize(
+        ("rows", "attributes", "message"),
+        [
+            (3, {}, "features has 3 rows, but coords calls for 2"),
+            (2, {"reads": "children"}, "features has 2 rows, but coords calls for 16"),
+            (2, {"factor": (3, 1, 1)}, "16 rows, which is not 3 for each parent"),
+            (2, {"children": (0, 0, 0) * 8}, "every child of a voxel once"),
+        ],
+    )
+    def test_refuses_what_does_not_fit(self, rows, attributes, message):
+        coords = self.children_of(np.eye(2, 4, dtype=np.int64))
+        with pytest.raises(ContractError, match=message):
+            convolve("subdivided", *layer(rows), coords, **attributes)
 
 
 class TestPairs:

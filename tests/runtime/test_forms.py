@@ -11,7 +11,9 @@ from companionforge_rewrite.runtime import create_session
 
 
 def open_node(op_type, form, feed, attributes, backend="cpu"):
-    count = len(registry.lookup(registry.DOMAIN, op_type).form(form).outputs)
+    count = len(
+        registry.lookup(registry.DOMAIN, op_type).select({"form": form, **attributes})[0].outputs
+    )
     names = [f"output{index}" for index in range(count)]
     attributes = {"form": form, **attributes, **registry.PLUGIN_ATTRIBUTES}
     node = helper.make_node(op_type, list(feed), names, domain=registry.DOMAIN, **attributes)

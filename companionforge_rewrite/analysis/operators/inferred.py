@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from companionforge_rewrite import registry
 from companionforge_rewrite.analysis.operators.site import Site, Tensor
 from companionforge_rewrite.analysis.sizes import Sizes
 from companionforge_rewrite.analysis.terms import Expr
@@ -19,6 +21,9 @@ MAX_SHOWN = 64
 def infer(site: Site, opsets: dict[str, int]) -> list[Tensor]:
     node = site.node
     found = _from_branches(site) if node.op_type == "If" else _from_onnx(site, opsets)
+    # A node that a rule is only trying out must teach nothing about sizes.
+    if node.domain == registry.DOMAIN and node.graph is not None and all(found):
+        found = _with_named_axes(site, found)
     return [
         tensor if tensor and tensor.shape is not None else declared(site.facts.sizes, value, tensor)
         for value, tensor in zip(node.outputs, found, strict=True)
@@ -32,6 +37,22 @@ def declared(sizes: Sizes, value: ir.Value, partial: Tensor | None = None) -> Te
         return partial or Tensor(dtype, None)
     shape = (sizes.declared(value, axis, dim) for axis, dim in enumerate(value.shape))
     return Tensor(dtype, tuple(shape))
+
+
+def _with_named_axes(site: Site, typed: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """A fused node fails unless the axes that its form names alike have one size."""
+    node, facts = site.node, site.facts
+    form, attributes = registry.form_of(node)
+    axes: dict[str, Any] = {}
+    for operand, value in zip(form.inputs, node.inputs, strict=True):
+        for axis, size in zip(operand.axes, (value and facts.shape(value)) or (), strict=False):
+            axes[axis] = site.same(axes.get(axis, size), size)
+    axes |= form.derive(attributes, axes) if form.derive else {}
+    return [
+        tensor
+        and Tensor(tensor.dtype, tuple(map(axes.setdefault, operand.axes, tensor.shape or ())))
+        for operand, tensor in zip(form.outputs, typed, strict=True)
+    ]
 
 
 def _from_branches(site: Site) -> list[Tensor | None]:

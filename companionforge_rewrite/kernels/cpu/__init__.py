@@ -9,7 +9,13 @@ import onnx_ir as ir
 from companionforge_rewrite.kernels.backend import Table
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.cpu.attention import attend
-from companionforge_rewrite.kernels.cpu.conv import convolve_pairs, convolve_search, convolve_table
+from companionforge_rewrite.kernels.cpu.conv import (
+    convolve_children,
+    convolve_pairs,
+    convolve_parents,
+    convolve_search,
+    convolve_table,
+)
 from companionforge_rewrite.kernels.cpu.downsample import reduce
 from companionforge_rewrite.kernels.cpu.dual_grid import make_quads
 from companionforge_rewrite.kernels.cpu.dual_marching import (
@@ -29,7 +35,7 @@ from companionforge_rewrite.kernels.cpu.sites import reached_sites
 from companionforge_rewrite.kernels.cpu.sorting import number_members, sorted_groups
 from companionforge_rewrite.kernels.cpu.subdivide import subdivide
 from companionforge_rewrite.kernels.cpu.upsample import gather
-from companionforge_rewrite.kernels.cpu.voxels import coarsen, first_outside
+from companionforge_rewrite.kernels.cpu.voxels import coarsen, first_outside, parents_of
 
 data_type = functools.cache(ir.DataType.from_numpy)
 native_dtype = ir.DataType.numpy

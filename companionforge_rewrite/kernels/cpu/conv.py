@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from companionforge_rewrite.kernels.backend import MISSING, NO_FAULT, Search
+from companionforge_rewrite.kernels.backend import MISSING, NO_FAULT, Family, Search
 from companionforge_rewrite.kernels.call import Call
+from companionforge_rewrite.kernels.cpu.epilogue import Finish, finish_of, finish_row
 from companionforge_rewrite.kernels.cpu.halves import narrow, wide_stand_in, widen
 from companionforge_rewrite.kernels.cpu.indices import sort_by_label
 from companionforge_rewrite.kernels.cpu.jit import Array, entry, inline, native
-from companionforge_rewrite.kernels.cpu.matmul import PANEL, Rows, Shape, multiply, panel_offset
+from companionforge_rewrite.kernels.cpu.matmul import Rows, Shape, multiply
 from companionforge_rewrite.kernels.cpu.neighbours import as_keys, find
 from companionforge_rewrite.kernels.cpu.pages import Pages, ascending, build_pages, search_pages
 from companionforge_rewrite.kernels.cpu.parallel import Threads, parallel_for
 from companionforge_rewrite.kernels.cpu.simd import LANES, aligned_zeros, ceil_div, copy, round_up
 from companionforge_rewrite.kernels.cpu.voxels import floor_divide
+from companionforge_rewrite.kernels.cpu.weights import pack_weights, packed_matrix
 
 _WEIGHT_INPUT = 1
 
@@ -32,6 +34,7 @@ class Layer(NamedTuple):
     weights: Array
     bias: Array
     output: Array
+    finish: Finish
 
 
 def convolve_table(call: Call[Threads], table: Array, zeros_before: int, length: int) -> int:
@@ -41,8 +44,19 @@ def convolve_table(call: Call[Threads], table: Array, zeros_before: int, length:
 def convolve_search(call: Call[Threads], search: Search) -> int:
     if (unsigned := as_keys(search)) is not None:
         return _run(call, len(search.queries), _convolve_keys, *unsigned)
-    table, repeat = find(call, search)
+    table = np.empty((len(search.queries), len(search.steps)), np.int32)
+    repeat = find(call, search, table)
     return convolve_table(call, table, 0, len(search.keys)) if repeat == NO_FAULT else repeat
+
+
+def convolve_parents(call: Call[Threads], table: Array, family: Family) -> None:
+    rows = len(table) * len(family.columns)
+    _run(call, rows, _convolve_parents, table, family.columns, summed=family)
+
+
+def convolve_children(call: Call[Threads], table: Array, family: Family) -> None:
+    columns = np.take_along_axis(family.columns, family.slots, 1)
+    _run(call, len(table) * len(columns), _convolve_children, table, columns, family.siblings)
 
 
 def convolve_pairs(
@@ -52,46 +66,28 @@ def convolve_pairs(
     _run(call, out_rows, _convolve_pairs, sources, taps, targets, tap_count)
 
 
-def _run(call: Call[Threads], rows: int, kernel: Callable[..., int], *indices: Any) -> int:
+def _run(
+    call: Call[Threads],
+    rows: int,
+    kernel: Callable[..., int],
+    *indices: Any,
+    summed: Family | None = None,
+) -> int:
     threads, features, bias = call.context, call.inputs[0], call.inputs[2]
-    weights, output = call.prepare(pack_weights, _WEIGHT_INPUT), call.output(0, (rows, len(bias)))
+    weights = call.prepare(pack_weights, _WEIGHT_INPUT, summed)
+    output = call.output(0, (rows, len(bias)))
     wide = wide_stand_in(output)
-    # The fields of a Layer. Numba takes a plain tuple from Python faster.
-    fault = kernel(
-        threads, (widen(features, threads), weights, widen(bias, threads), wide), *indices
-    )
+    fields = widen(features, threads), weights, widen(bias, threads), wide, *finish_of(call)
+    fault = kernel(threads, fields, *indices)
     narrow(wide, output, threads)
     return fault
 
 
-def pack_weights(call: Call[Threads], weight: Array) -> Array:
-    """`[out, k0, k1, k2, in]` as one right matrix `[in, out]` for each tap, end to end."""
-    threads, (out_channels, k0, k1, k2, in_channels) = call.context, weight.shape
-    return _pack(threads, widen(weight, threads).reshape(out_channels, k0 * k1 * k2, in_channels))
-
-
 @inline
-def _packed_tap(weights: Array, tap: int, in_channels: int, out_channels: int) -> Array:
-    size = in_channels * round_up(out_channels, PANEL)
-    return weights[tap * size : (tap + 1) * size]
-
-
-@native
-def _pack_tap(tap: int, weight: Array, weights: Array) -> int:
-    out_channels, _, in_channels = weight.shape
-    matrix = _packed_tap(weights, tap, in_channels, out_channels)
-    for column in range(out_channels):
-        for row in range(in_channels):
-            matrix[panel_offset(row, column, in_channels)] = weight[column, tap, row]
-    return NO_FAULT
-
-
-@entry
-def _pack(threads: Threads, weight: Array) -> Array:
-    out_channels, taps, in_channels = weight.shape
-    weights = aligned_zeros(taps * in_channels * round_up(out_channels, PANEL))
-    parallel_for(threads, _pack_tap, taps, (weight, weights))
-    return weights
+def _layer(fields: tuple[Any, ...]) -> Layer:
+    """Numba takes a plain tuple from Python faster than a named one."""
+    features, weights, bias, output, activation, slope, residual, is_last = fields
+    return Layer(features, weights, bias, output, Finish(activation, slope, residual, is_last))
 
 
 @inline
@@ -130,20 +126,19 @@ def _start_block(layer: Layer, count: int) -> tuple[Rows, Rows]:
 def _add_products(layer: Layer, tap: int, sources: Rows, sums: Rows, pairs: int) -> None:
     """No sum may be listed twice."""
     in_channels = layer.features.shape[1]
-    matrix = _packed_tap(layer.weights, tap, in_channels, len(layer.bias))
+    matrix = packed_matrix(layer.weights, tap, in_channels, len(layer.bias))
     multiply(sources, 1, matrix, sums, Shape(pairs, in_channels, _width(layer)), True)
 
 
 @native
-def _finish_block(layer: Layer, first: int, sums: Rows) -> None:
-    channels = len(layer.bias)
+def _finish_block(layer: Layer, first: int, step: int, sums: Rows) -> None:
     for row in range(len(sums.offsets)):
-        copy(sums.data, row * _width(layer), layer.output, (first + row) * channels, channels, 1.0)
+        finish_row(layer.finish, sums.data, row * _width(layer), layer.output, first + row * step)
 
 
 @native
-def _convolve(layer: Layer, first: int, neighbours: Array) -> None:
-    """Compute the output rows from `first` on. `neighbours[t, m]` is a valid row or MISSING."""
+def _convolve(layer: Layer, first: int, neighbours: Array, step: int, first_matrix: int) -> None:
+    """Compute the output rows `first + m * step`. `neighbours[t, m]` is a valid row or MISSING."""
     taps, count = neighbours.shape
     in_channels, width = layer.features.shape[1], _width(layer)
     sources, sums = _start_block(layer, count)
@@ -154,8 +149,8 @@ def _convolve(layer: Layer, first: int, neighbours: Array) -> None:
             neighbour, pair = neighbours[tap, row], np.uint64(pairs)
             sources.offsets[pair], sums.offsets[pair] = neighbour * in_channels, row * width
             pairs += neighbour != MISSING
-        _add_products(layer, tap, sources, sums, pairs)
-    _finish_block(layer, first, sums)
+        _add_products(layer, first_matrix + tap, sources, sums, pairs)
+    _finish_block(layer, first, step, sums)
 
 
 @native
@@ -172,7 +167,7 @@ def _indexed_block(block: int, layer: Layer, table: Array, zeros_before: int, le
             if length > rows:
                 index += (length if index < 0 else 0) - zeros_before
             neighbours[tap, row] = index if 0 <= index < rows else MISSING
-    _convolve(layer, first, neighbours)
+    _convolve(layer, first, neighbours, 1, 0)
     return NO_FAULT
 
 
@@ -180,7 +175,7 @@ def _indexed_block(block: int, layer: Layer, table: Array, zeros_before: int, le
 def _convolve_table(
     threads: Threads, layer: tuple[Array, ...], table: Array, zeros_before: int, length: int
 ) -> int:
-    arguments = (Layer(*layer), table, zeros_before, length)
+    arguments = (_layer(layer), table, zeros_before, length)
     fault: int = parallel_for(threads, _indexed_block, _block_count(len(table)), arguments)
     return fault
 
@@ -192,7 +187,7 @@ def _keyed_block(
     first, queries = _block(queries, block)
     neighbours = np.empty((len(steps), len(queries)), np.int32)
     search_pages(pages, queries, steps, order, neighbours)
-    _convolve(layer, first, neighbours)
+    _convolve(layer, first, neighbours, 1, 0)
     return NO_FAULT
 
 
@@ -203,9 +198,58 @@ def _convolve_keys(
     """Return the first row that repeats a key. The keys, queries and steps are unsigned."""
     pages, repeat = build_pages(keys, len(layer[0]))
     if repeat == NO_FAULT:
-        arguments = (Layer(*layer), pages, queries, steps, ascending(steps))
+        arguments = (_layer(layer), pages, queries, steps, ascending(steps))
         parallel_for(threads, _keyed_block, _block_count(len(queries)), arguments)
     return repeat
+
+
+@native
+def _parents_block(block: int, layer: Layer, table: Array, columns: Array) -> int:
+    first, table = _block(table, block)
+    children, slots = columns.shape
+    neighbours = np.empty((slots, len(table)), np.int32)
+    for child in range(children):
+        for slot, column in enumerate(columns[child]):
+            for row in range(len(table)):
+                neighbours[slot, row] = MISSING if column == MISSING else table[row, column]
+        _convolve(layer, first * children + child, neighbours, children, child * slots)
+    return NO_FAULT
+
+
+@entry
+def _convolve_parents(
+    threads: Threads, layer: tuple[Array, ...], table: Array, columns: Array
+) -> int:
+    parallel_for(threads, _parents_block, _block_count(len(table)), (_layer(layer), table, columns))
+    return NO_FAULT
+
+
+@native
+def _children_block(
+    block: int, layer: Layer, table: Array, columns: Array, siblings: Array, size: int
+) -> int:
+    table, (children, taps) = table[block * size : (block + 1) * size], columns.shape
+    neighbours = np.empty((taps, len(table) * children), np.int32)
+    for tap in range(taps):
+        for child in range(children):
+            column, sibling = np.uint64(columns[child, tap]), siblings[child, tap]
+            for row in range(len(table)):
+                found = table[row, column] * children + sibling
+                neighbours[tap, np.uint64(row * children + child)] = (
+                    found if table[row, column] >= 0 else MISSING
+                )
+    _convolve(layer, block * size * children, neighbours, 1, 0)
+    return NO_FAULT
+
+
+@entry
+def _convolve_children(
+    threads: Threads, layer: tuple[Array, ...], table: Array, columns: Array, siblings: Array
+) -> int:
+    size = ceil_div(_block_rows(len(table) * len(columns)), len(columns))
+    arguments = (_layer(layer), table, columns, siblings, size)
+    parallel_for(threads, _children_block, ceil_div(len(table), size), arguments)
+    return NO_FAULT
 
 
 @native
@@ -231,7 +275,7 @@ def _pairs_block(
                 pairs += 1
             _add_products(layer, tap, sources, sums, pairs)
             place += pairs
-    _finish_block(layer, first, sums)
+    _finish_block(layer, first, 1, sums)
     return NO_FAULT
 
 
@@ -244,7 +288,7 @@ def _convolve_pairs(
     targets: Array,
     tap_count: int,
 ) -> int:
-    layer = Layer(*fields)
+    layer = _layer(fields)
     size, blocks = _block_rows(len(layer.output)), _block_count(len(layer.output))
     labels = np.empty(len(targets), np.int64)
     for pair in range(len(targets)):

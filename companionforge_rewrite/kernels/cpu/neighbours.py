@@ -33,12 +33,11 @@ def as_keys(search: Search) -> tuple[Array, ...] | None:
     return (keys, keys if is_own else queries, steps) if volume < MAX_VOLUME else None
 
 
-def find(call: Call[Threads], search: Search) -> tuple[Array, int]:
-    table = np.empty((len(search.queries), len(search.steps)), np.int32)
+def find(call: Call[Threads], search: Search, table: Array) -> int:
     if (unsigned := as_keys(search)) is None:
-        return table, _fill_scattered(*search[:3], table)
+        return _fill_scattered(*search[:3], table)
     keys, queries, steps = unsigned
-    return table, _fill_table(call.context, keys, len(search.keys), queries, steps, table)
+    return _fill_table(call.context, keys, len(search.keys), queries, steps, table)
 
 
 @functools.cache

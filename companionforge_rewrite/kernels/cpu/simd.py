@@ -49,10 +49,13 @@ class _VectorModel(extending.models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)  # type: ignore[no-untyped-call]
 
 
-def _pointer(context: Any, builder: Any, signature: Any, values: Any, vector: Any) -> Any:
+def _pointer(
+    context: Any, builder: Any, signature: Any, values: Any, vector: Any, count: Any = None
+) -> Any:
     array, offset = context.make_array(signature.args[0])(context, builder, values[0]), values[1]
     if context.enable_boundscheck:
-        for end in (offset, builder.add(offset, offset.type(vector.count - 1))):
+        stop = builder.add(offset, count or offset.type(vector.count))
+        for end in (offset, builder.sub(stop, offset.type(1))):
             cgutils.do_boundscheck(context, builder, end, array.nitems)
     return builder.bitcast(builder.gep(array.data, [offset], inbounds=True), vector.as_pointer())
 
@@ -90,6 +93,41 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
         builder.store(values[2], pointer, align=4)
 
     return types.none(array, types.int64, vector), emit
+
+
+def _first_lanes(builder: Any, count: Any, width: int) -> Any:
+    lanes = ir.VectorType(_INT32, width)
+    counts = builder.insert_element(lanes(None), builder.trunc(count, _INT32), _INT32(0))
+    return builder.icmp_signed("<", lanes(list(range(width))), _splat(builder, counts, width))
+
+
+def _masked(builder: Any, action: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    name = f"llvm.masked.{action}.v{LANES}f32.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+@intrinsic
+def load_part(_: Any, array: Any, offset: Any, count: Any) -> Any:
+    """A register of `count` floats, at least one, and then zeros."""
+    vector = _VectorType(LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = _pointer(context, builder, signature, values, vector.llvm, values[2])
+        mask = _first_lanes(builder, values[2], LANES)
+        return _masked(builder, "load", vector.llvm, pointer, _INT32(4), mask, vector.llvm(None))
+
+    return vector(array, types.int64, types.int64), emit
+
+
+@intrinsic
+def store_part(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = _pointer(context, builder, signature, values, vector.llvm, values[2])
+        mask = _first_lanes(builder, values[2], LANES)
+        _masked(builder, "store", ir.VoidType(), values[3], pointer, _INT32(4), mask)
+
+    return types.none(array, types.int64, types.int64, vector), emit
 
 
 @intrinsic
@@ -161,6 +199,14 @@ def maximum_or_nan(builder: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def where_negative(_: Any, tested: Any, then: Any, otherwise: Any) -> Any:
+    def operation(builder: Any, x: Any, a: Any, b: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", x, x.type(None)), a, b)
+
+    return _lanewise(operation, tested, then, otherwise)
+
+
+@intrinsic
 def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
     """`left * right + addend`, in one instruction where the CPU has it."""
 
@@ -207,8 +253,11 @@ def copy(source: Array, start: int, target: Array, offset: int, count: int, fact
     whole = count - count % LANES
     for i in range(0, whole, LANES):
         store(target, offset + i, times(load(source, start + i, LANES), factor))
-    for i in range(whole, count):
-        store(target, offset + i, times(load(source, start + i, 1), factor))
+    if whole < count:
+        rest = count - whole
+        store_part(
+            target, offset + whole, rest, times(load_part(source, start + whole, rest), factor)
+        )
 
 
 @inline

@@ -35,6 +35,26 @@ def floor_divide(value: Any, divisor: int) -> Any:
 
 
 @entry
+def parents_of(coords: Array, factors: Array, offsets: Array) -> tuple[Array, int]:
+    children, columns = offsets.shape
+    parents = np.empty((len(coords) // children, columns), np.int64)
+    for parent in range(len(parents)):
+        for column in range(columns):
+            parents[parent, column] = floor_divide(
+                coords[parent * children, column], factors[column]
+            )
+        for child in range(children):
+            row, is_stray = np.uint64(parent * children + child), False
+            for column in range(columns):
+                place, factor = coords[row, column], factors[column]
+                is_stray |= floor_divide(place, factor) != parents[parent, column]
+                is_stray |= place - parents[parent, column] * factor != offsets[child, column]
+            if is_stray:
+                return parents, np.int64(row)
+    return parents, NO_FAULT
+
+
+@entry
 def coarsen(coords: Array, batch_column: int, size: Triple, shift: Triple) -> Array:
     cells = coords.copy()
     for axis in range(3):

@@ -13,15 +13,17 @@ from companionforge_rewrite.kernels.forms import (
     upsample,
 )
 
-# Each is called as `kernel(call, *inputs)`.
+# Each is called as `kernel(call, *inputs)`, without the inputs that an attribute adds.
 KERNELS: dict[tuple[str, str], Callable[..., None]] = {
     ("SparseConv3D", "indexed"): conv.indexed,
     ("SparseConv3D", "pairs"): conv.pairs,
     ("SparseConv3D", "keyed"): conv.keyed,
     ("SparseConv3D", "searched"): conv.searched,
     ("SparseConv3D", "coordinate"): conv.coordinate,
+    ("SparseConv3D", "subdivided"): conv.subdivided,
     ("SparseConv3D", "strided"): conv.strided,
     ("SparseConv3D", "inverse"): conv.inverse,
+    ("SparseWindowAttention", "indexed"): attention.indexed,
     ("SparseWindowAttention", "keyed"): attention.keyed,
     ("SparseWindowAttention", "coordinate"): attention.coordinate,
     ("SparseDownsample", "indexed"): downsample.indexed,

@@ -7,6 +7,7 @@ from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.kernels.backend import MISSING, NO_FAULT, Search, Table, Tensor
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.forms.checks import check_limits, checked
+from companionforge_rewrite.kernels.forms.families import child_offsets, family_of
 from companionforge_rewrite.kernels.forms.geometry import active_sites, as_columns, tap_offsets
 from companionforge_rewrite.kernels.forms.lookups import (
     OWN_KEY,
@@ -14,6 +15,7 @@ from companionforge_rewrite.kernels.forms.lookups import (
     by_coords,
     by_keys,
     check_reach,
+    empty_table,
     refuse_repeated_key,
 )
 
@@ -48,6 +50,8 @@ def searched(
     check_reach(call, len(keys))
     found = as_table(call, Search(keys, queries.ravel(), call.constant(OWN_KEY)))
     table = call.backend.arrays.where(wanted == 0, MISSING, found.reshape(queries.shape))
+    if call.attributes["keep_neighbours"]:
+        call.output(1, table.shape)[:] = table
     call.backend.convolve_table(call, table, 0, len(features))
 
 
@@ -56,6 +60,28 @@ def coordinate(
 ) -> None:
     check_limits(call, "coords", coords)
     _convolve(call, by_coords(call, coords, coords, _offsets(call, weight)))
+
+
+def subdivided(
+    call: Call[Any], features: Tensor, weight: Tensor, bias: Tensor, coords: Tensor
+) -> None:
+    backend, (factors, children) = call.backend, child_offsets(call)
+    check_limits(call, "coords", coords)
+    parents, row = backend.parents_of(coords, call.constant(factors), call.constant(children))
+    if row != NO_FAULT:
+        raise InputError(
+            f"row {row} of coords is {coords[row].tolist()}, which is not child "
+            f"{row % len(children)} of the same voxel as the rows before it"
+        )
+    offsets, family = family_of(factors, children, _offsets(call, weight))
+    search = by_coords(call, parents, parents, offsets)
+    table = empty_table(call, search)
+    if (repeat := backend.find(call, search, table)) != NO_FAULT:
+        refuse_repeated_key(call, coords, repeat * len(children))
+    if call.attributes["reads"] == "parents":
+        backend.convolve_parents(call, table, family)
+    else:
+        backend.convolve_children(call, table, family)
 
 
 def strided(
@@ -76,12 +102,18 @@ def inverse(
     if coords.dtype == corners.dtype and (overflowed := corners // stride != coords).any():
         row = call.backend.on_host(overflowed).any(axis=1).argmax()
         raise InputError(f"row {row} of coords is {coords[row].tolist()}: its stride overflows")
-    search = by_coords(call, corners, fine, -_offsets(call, weight))
-    refuse_repeated_key(call, coords, call.backend.convolve_search(call, search))
+    _convolve(call, by_coords(call, corners, fine, -_offsets(call, weight)), coords)
 
 
-def _convolve(call: Call[Any], search: Search) -> None:
-    refuse_repeated_key(call, search.keys, call.backend.convolve_search(call, search))
+def _convolve(call: Call[Any], search: Search, as_given: Tensor | None = None) -> None:
+    """`as_given` is the input that the keys were made from, if an error should quote that."""
+    if call.attributes.get("keep_neighbours"):
+        table = call.output(1, (len(search.queries), len(search.steps)))
+        if (repeat := call.backend.find(call, search, table)) == NO_FAULT:
+            call.backend.convolve_table(call, table, 0, len(search.keys))
+    else:
+        repeat = call.backend.convolve_search(call, search)
+    refuse_repeated_key(call, search.keys if as_given is None else as_given, repeat)
 
 
 def _stride(call: Call[Any]) -> Tensor:

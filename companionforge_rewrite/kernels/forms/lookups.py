@@ -56,9 +56,14 @@ def by_coords(call: Call[Any], coords: Tensor, origins: Tensor, offsets: Table) 
 
 
 def as_table(call: Call[Any], search: Search) -> Tensor:
-    table, repeat = call.backend.find(call, search)
-    refuse_repeated_key(call, search.keys, repeat)
+    table = empty_table(call, search)
+    refuse_repeated_key(call, search.keys, call.backend.find(call, search, table))
     return table
+
+
+def empty_table(call: Call[Any], search: Search) -> Tensor:
+    arrays, shape = call.backend.arrays, (len(search.queries), len(search.steps))
+    return arrays.empty(shape, dtype=arrays.int32, device=search.keys.device)
 
 
 def refuse_repeated_key(call: Call[Any], keys: Tensor, row: int) -> None:

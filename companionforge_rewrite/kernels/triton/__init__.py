@@ -12,7 +12,9 @@ from companionforge_rewrite.errors import ContractError
 from companionforge_rewrite.kernels.node import Node
 from companionforge_rewrite.kernels.triton.attention import attend, find_suspects
 from companionforge_rewrite.kernels.triton.conv import (
+    convolve_children,
     convolve_pairs,
+    convolve_parents,
     convolve_search,
     convolve_table,
 )
@@ -27,6 +29,7 @@ from companionforge_rewrite.kernels.triton.indices import (
     first_outside,
     first_stray_query,
     number_cells,
+    parents_of,
     wrap_indices,
 )
 from companionforge_rewrite.kernels.triton.lookup import find, first_equal_rows

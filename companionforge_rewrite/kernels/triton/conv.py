@@ -6,12 +6,20 @@ are first sorted by the taps that they have, so that blocks skip more.
 
 import math
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from companionforge_rewrite.kernels.backend import MISSING, NO_FAULT, Groups, Search
+from companionforge_rewrite.kernels.backend import (
+    MISSING,
+    NO_FAULT,
+    Epilogue,
+    Family,
+    Groups,
+    Search,
+)
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.triton.indices import first_row, wrap_indices
 from companionforge_rewrite.kernels.triton.interpreter import loop_end
@@ -29,6 +37,7 @@ from companionforge_rewrite.kernels.triton.tensors import Device, uploaded
 
 # A sort costs about as much as this many multiply-adds for each tap.
 _WORTH_SORTING = 2**28
+_NO_EPILOGUE = Epilogue("none", 0.0, None, False)
 _SORTED_TAPS = 31  # those that fit the bits of an int32
 
 
@@ -45,9 +54,36 @@ def convolve_table(call: Call[Device], table: Tensor, zeros_before: int, length:
 
 
 def convolve_search(call: Call[Device], search: Search) -> int:
-    table, repeat = fill_table(search)
+    table = search.keys.new_empty((len(search.queries), len(search.steps)), dtype=torch.int32)
+    repeat = fill_table(search, table)
     _convolve(call, table)
     return row_at(repeat)
+
+
+def convolve_parents(call: Call[Device], table: Tensor, family: Family) -> None:
+    bias, weights = call.inputs[2], call.prepare(_summed_taps, 1, family)
+    output = call.output(0, (len(table) * len(weights), len(bias)))
+    for child, columns in enumerate(call.constant(family.columns)):
+        own = torch.where(columns == MISSING, MISSING, table[:, columns]).contiguous()
+        _multiply(call, own, weights[child], bias, output, call.epilogue(), child, len(weights))
+
+
+def _summed_taps(call: Call[Device], weight: Tensor, family: Family) -> Tensor:
+    """`[children, out, slots, in]`."""
+    by_tap = weight.flatten(1, 3).float()
+    sums = by_tap.new_zeros(
+        (len(family.slots), len(weight), family.columns.shape[1], weight.shape[4])
+    )
+    for (child, tap), slot in np.ndenumerate(family.slots):  # in one order, unlike index_add
+        sums[child, :, slot] += by_tap[:, tap]
+    return sums.to(weight.dtype)
+
+
+def convolve_children(call: Call[Device], table: Tensor, family: Family) -> None:
+    columns, slots, siblings = map(call.constant, family)
+    parents = table[:, columns.gather(1, slots)]
+    rows = torch.where(parents == MISSING, MISSING, parents * len(slots) + siblings.int())
+    _convolve(call, rows.flatten(0, 1).contiguous())
 
 
 def convolve_pairs(
@@ -69,18 +105,29 @@ def convolve_pairs(
     parts, sums = (
         bias.new_empty((n, len(bias)), dtype=torch.float32) for n in (len(table), out_rows)
     )
-    _multiply(call, table, None, parts)
+    _multiply(call, table, weight, None, parts, _NO_EPILOGUE)
     reduce_groups(parts, Groups(torch.arange(len(parts), device=parts.device), starts), sums)
-    call.output(0, sums.shape).copy_(sums + bias)
+    activation, slope, *_ = call.epilogue()
+    _finish_all.over(sums.numel())(sums + bias, call.output(0, sums.shape), slope, activation)
 
 
 def _convolve(call: Call[Device], table: Tensor) -> None:
-    bias = call.inputs[2]
-    _multiply(call, table, bias, call.output(0, (len(table), len(bias))))
+    weight, bias = call.inputs[1:3]
+    _multiply(call, table, weight, bias, call.output(0, (len(table), len(bias))), call.epilogue())
 
 
-def _multiply(call: Call[Device], table: Tensor, bias: Tensor | None, output: Tensor) -> None:
-    features, weight = call.inputs[:2]
+def _multiply(
+    call: Call[Device],
+    table: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    output: Tensor,
+    epilogue: Epilogue,
+    first: int = 0,
+    step: int = 1,
+) -> None:
+    """Row `m` of the table gives row `first + m * step` of the output."""
+    features = call.inputs[0]
     (rows, tap_count), in_channels, out_channels = table.shape, features.shape[1], len(weight)
     order = None
     if rows * in_channels * out_channels >= _WORTH_SORTING:
@@ -104,7 +151,13 @@ def _multiply(call: Call[Device], table: Tensor, bias: Tensor | None, output: Te
         order,
         tap_lists,
         output,
+        epilogue.residual,
+        epilogue.slope,
         rows,
+        first,
+        STEP=step,
+        ACTIVATION=epilogue.activation,
+        IS_RESIDUAL_LAST=epilogue.is_residual_last,
         TAPS=tap_count,
         IN=in_channels,
         OUT=out_channels,
@@ -154,7 +207,13 @@ def _gather_and_multiply(
     order: tl.tensor,
     tap_lists: tl.tensor,
     output: tl.tensor,
+    residual: tl.tensor,
+    slope: tl.tensor,
     rows: tl.int64,
+    first: tl.int64,
+    STEP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    IS_RESIDUAL_LAST: tl.constexpr,
     TAPS: tl.constexpr,
     IN: tl.constexpr,
     OUT: tl.constexpr,
@@ -178,4 +237,38 @@ def _gather_and_multiply(
         sums = tl.dot(left, tl.trans(right), sums, input_precision=PRECISION)
     if bias is not None:
         sums += tl.load(bias + outs, outs < OUT, 0).to(tl.float32)[None, :]
+    targets = first + targets * STEP
+    if residual is not None and not IS_RESIDUAL_LAST:
+        sums += load_rows(residual, targets, is_live, outs, OUT).to(tl.float32)
+    sums = _activated(sums, slope, ACTIVATION)
+    if IS_RESIDUAL_LAST:
+        sums += load_rows(residual, targets, is_live, outs, OUT).to(tl.float32)
     store_rows(output, targets, is_live, outs, OUT, sums)
+
+
+@triton.jit
+def _activated(x: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    if ACTIVATION == "leaky_relu":
+        x = tl.where(x < 0, x * slope, x)
+    if ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    return x
+
+
+@Kernel
+def _finish_all(
+    sums: tl.tensor,
+    output: tl.tensor,
+    slope: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    count: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    places, is_live = items(count, BLOCK)
+    tl.store(
+        output + places, _activated(tl.load(sums + places, is_live, 0), slope, ACTIVATION), is_live
+    )

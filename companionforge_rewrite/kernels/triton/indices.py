@@ -33,6 +33,13 @@ def coarsen(coords: Tensor, batch_column: int, size: Triple, shift: Triple) -> T
     return cells if all(size) else cells * uploaded(sizes != 0, coords.device)
 
 
+def parents_of(coords: Tensor, factors: Tensor, offsets: Tensor) -> tuple[Tensor, int]:
+    families = coords.view(-1, *offsets.shape)
+    cells = families // factors
+    is_stray = (cells != cells[:, :1]) | (families % factors != offsets)
+    return cells[:, 0].contiguous(), first_row(is_stray.flatten(0, 1))
+
+
 def number_cells(cells: Tensor, grid: Tensor) -> tuple[Tensor, int]:
     digits, fault = wrap_indices(cells, grid)
     strides = grid.flip(0).cumprod(0).flip(0) // grid.clamp(min=1)

@@ -26,16 +26,14 @@ _EMPTY = tl.constexpr(MISSING)
 _GOLDEN_RATIO = tl.constexpr(0x9E3779B97F4A7C15)
 
 
-def find(_: Call[Device], search: Search) -> tuple[Tensor, int]:
-    table, repeat = fill_table(search)
-    return table, row_at(repeat)
+def find(_: Call[Device], search: Search, table: Tensor) -> int:
+    return row_at(fill_table(search, table))
 
 
-def fill_table(search: Search) -> tuple[Tensor, Tensor]:
+def fill_table(search: Search, table: Tensor) -> Tensor:
     """As `find`, without waiting for the fault."""
     keys, queries, steps, period, _ = search
     slots, _, repeat = _index(keys)
-    table = slots.new_empty((len(queries), len(steps)))
     _probe.over(table.numel())(
         keys,
         queries,
@@ -48,7 +46,7 @@ def fill_table(search: Search) -> tuple[Tensor, Tensor]:
         ARE_VOXELS=keys.ndim > 1,
         **_layout(keys),
     )
-    return table, repeat
+    return repeat
 
 
 def first_equal_rows(digits: Tensor) -> Tensor:
