@@ -90,7 +90,22 @@ def arithmetic(feats, coords):
     )
 
 
-@pytest.mark.parametrize("function", [searches, sorts, scatters, arithmetic])
+def divisions(feats, coords):
+    keys, rows = (coords.long() - 2) * (2**27 + 1), len(coords)
+    return (
+        *(
+            torch.div(dividend, divisor, rounding_mode=mode)
+            for mode in ("floor", "trunc")
+            for dividend in (keys, keys.int(), feats)
+            for divisor in (3, -7, rows, coords + 1, coords.long() + 1, 0.5)
+        ),
+        coords * -(-rows // 16),
+        coords * ((int(coords.min()) - 3) // 2),
+        coords * (-100 // rows),
+    )
+
+
+@pytest.mark.parametrize("function", [searches, sorts, scatters, arithmetic, divisions])
 def test_operators_match_pytorch_on_more_rows_than_were_traced(function, tmp_path):
     exported = Exported(Lambda(function), example(count=20, grid=(2, 4, 4, 4)), tmp_path)
     for args in (example(1, 400), example(2, 7), example(3, 3000, (2, 6, 20, 20))):

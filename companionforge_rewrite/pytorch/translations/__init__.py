@@ -6,6 +6,7 @@ Parameters are named as in each operator's schema, since the exporter passes som
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,9 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.unique_dim.default: sorts.on_wide_dtypes(core.aten_unique_dim),
     aten.unique_consecutive.default: sorts.on_wide_dtypes(core.aten_unique_consecutive),
     aten.remainder.Scalar: integers.remainder,
+    aten.div.Tensor_mode: integers.rounded_division,
+    aten.div.Scalar_mode: integers.rounded_division,
+    operator.floordiv: integers.size_quotient,
     aten.sum.dim_IntList: integers.exact_sum,
     aten.__lshift__.Tensor: core.aten_bitwise_left_shift,
     aten.__rshift__.Tensor: core.aten_bitwise_right_shift,

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript.function_libs.torch_lib.ops import nn
 
-from companionforge_rewrite.pytorch.translations.operands import BOOL, op, shape_of
+from companionforge_rewrite.pytorch.translations.operands import BOOL, number, op, shape_of
 
 
 def attention(
@@ -28,11 +28,9 @@ def attention(
         translate: Any = nn.aten_scaled_dot_product_attention
         return translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
-    def number(x: float) -> Any:
-        return op.Constant(value=ir.tensor(x, query.dtype))
-
-    scaled = op.Mul(query, number(channels**-0.5 if scale is None else scale))  # type: ignore[operator]
+    dtype = query.dtype
+    scaled = op.Mul(query, number(channels**-0.5 if scale is None else scale, dtype))  # type: ignore[operator]
     rank = len(leading)
     scores = op.MatMul(scaled, op.Transpose(key, perm=[*range(rank), rank + 1, rank]))
-    weights = op.Softmax(op.Where(attn_mask, scores, number(-math.inf)), axis=-1)
-    return op.MatMul(op.Where(op.IsNaN(weights), number(0.0), weights), value)
+    weights = op.Softmax(op.Where(attn_mask, scores, number(-math.inf, dtype)), axis=-1)
+    return op.MatMul(op.Where(op.IsNaN(weights), number(0.0, dtype), weights), value)

@@ -11,8 +11,10 @@ from onnxscript.function_libs.torch_lib.ops import core
 
 from companionforge_rewrite.pytorch.translations.operands import (
     INT64,
+    dtype_of,
     op,
     shape_of,
+    widened,
 )
 
 _MAX_ADDED = 16
@@ -23,6 +25,20 @@ def remainder(self: ir.Value, other: ir.Value | float) -> Any:
     if isinstance(other, ir.Value):
         return core.aten_remainder(self, op.CastLike(other, self))
     return core.aten_remainder_scalar(self, other)
+
+
+def rounded_division(
+    self: ir.Value, other: ir.Value | float, rounding_mode: str | None = None
+) -> Any:
+    """The exporter's own divides integers in float32, which spoils a key above 2**24."""
+    if rounding_mode is None or not (dtype_of(self).is_integer() and dtype_of(other).is_integer()):
+        return core.aten_div_mode(self, other, rounding_mode)
+    return core.aten_floor_divide(self, other) if rounding_mode == "floor" else op.Div(self, other)
+
+
+def size_quotient(a: ir.Value | float, b: ir.Value | float) -> Any:
+    """`//` on Python's numbers. The exporter's own truncates, and so spoils `-(-n // 8)`."""
+    return core.aten_floor_divide(*widened(a, b))
 
 
 def exact_sum(

@@ -27,15 +27,18 @@ def cast(x: ir.Value, dtype: ir.DataType) -> Any:
     return result
 
 
+def number(x: float, dtype: ir.DataType | None) -> Any:
+    result = op.Constant(value=ir.tensor(x, dtype))
+    result.dtype = dtype
+    return result
+
+
 def widened(*operands: ir.Value | float) -> list[Any]:
     """The operands in one dtype that holds them all, and that onnxruntime sorts and compares."""
     floats = [x for x in operands if dtype_of(x).is_floating_point()]
     is_double = any(isinstance(x, ir.Value) and x.dtype == ir.DataType.DOUBLE for x in operands)
     dtype = INT64 if not floats else ir.DataType.DOUBLE if is_double else ir.DataType.FLOAT
-    return [
-        cast(x, dtype) if isinstance(x, ir.Value) else op.Constant(value=ir.tensor(x, dtype))
-        for x in operands
-    ]
+    return [cast(x, dtype) if isinstance(x, ir.Value) else number(x, dtype) for x in operands]
 
 
 def shape_of(x: ir.Value | float) -> Sequence[int | ir.SymbolicDim]:
