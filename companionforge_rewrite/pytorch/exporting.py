@@ -15,7 +15,8 @@ from companionforge_rewrite import files
 from companionforge_rewrite.api import optimize
 from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch import checking
-from companionforge_rewrite.pytorch.open_sizes import OpenSizes, check_paths
+from companionforge_rewrite.pytorch.branches import Branches
+from companionforge_rewrite.pytorch.open_sizes import OpenSizes
 from companionforge_rewrite.pytorch.signature import (
     Axes,
     Call,
@@ -85,9 +86,10 @@ def export(
     if tolerance is None:
         dtypes = {x.dtype for x in (*module.parameters(), *call.inputs.values())}
         tolerance = 1e-2 if torch.float16 in dtypes else 1e-4
+    branches = Branches()
     with traceable_tensors():
-        program = trace(lambda: _copy(module), call, sizes, axes)
-    check_paths(program, [list(inputs.values()) for inputs in examples.values()])
+        program = trace(lambda: _copy(module), call, sizes, branches, axes)
+    branches.check(program, [list(inputs.values()) for inputs in examples.values()])
     model = translate(program, call, axes, names, opset)
     report = optimize(model) if fuse else None
 

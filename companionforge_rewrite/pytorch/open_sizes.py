@@ -13,10 +13,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from companionforge_rewrite.analysis.terms import MAX_SIZE
-from companionforge_rewrite.errors import ExportError
-
-# Sizes that no tensor is likely to have by chance, as an operator may well branch on those.
-_ORDINARY_COUNTS = (19, 38, 211, 1009, 10_007, 100_003, 2_000_006)
 
 
 class _BoundedSizes(TorchFunctionMode):
@@ -92,33 +88,3 @@ class OpenSizes(TorchFunctionMode):
         finally:
             for scope, name in added:
                 scope.pop(name, None)
-
-
-def check_paths(
-    program: torch.export.ExportedProgram, examples: Sequence[Sequence[torch.Tensor]]
-) -> None:
-    """Refuse a trace that holds only for some voxel counts, unless an example has another."""
-    names = program.graph_signature.user_inputs
-    traced = [node.meta["val"] for node in program.graph.nodes if node.name in names]
-    for slot, tensor in enumerate(traced):
-        for axis, size in enumerate(tensor.shape):
-            if not isinstance(size, torch.SymInt) or not size.node.expr.is_symbol:
-                continue
-            given = [inputs[slot].shape[axis] for inputs in examples]
-            for holds in _assumptions(size):
-                others = [count for count in _ORDINARY_COUNTS if not holds(count)]
-                if others and all(map(holds, given)):
-                    raise ExportError(
-                        f"the module takes another path on {others[0]} rows than on {given[0]}, "
-                        "and an export has only one. If both give the same, show it by check_args"
-                    )
-
-
-def _assumptions(size: torch.SymInt) -> Iterator[Callable[[int], bool]]:
-    symbol, known = size.node.expr, size.node.shape_env
-    bounds = known.var_to_range[symbol]
-    yield lambda count: bool(bounds.lower <= count)
-    yield lambda count: bool(bounds.upper >= count)
-    for guard in (*known.guards, *known.deferred_runtime_asserts.get(None, ())):
-        if guard.expr.free_symbols == {symbol}:
-            yield lambda count, test=guard.expr: bool(test.subs(symbol, count))  # type: ignore[misc]

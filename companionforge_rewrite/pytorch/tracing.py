@@ -19,6 +19,7 @@ from onnxscript.rewriter.rules import common
 from torch.fx.experimental import _config
 
 from companionforge_rewrite.errors import ExportError
+from companionforge_rewrite.pytorch.branches import Branches
 from companionforge_rewrite.pytorch.open_sizes import OpenSizes
 from companionforge_rewrite.pytorch.signature import Axes, Call, cloned
 from companionforge_rewrite.pytorch.translations import TRANSLATIONS
@@ -60,14 +61,18 @@ def _as_export_error() -> Iterator[None]:
 
 
 def trace(
-    copy: Callable[[], torch.nn.Module], call: Call, sizes: OpenSizes, axes: Axes
+    copy: Callable[[], torch.nn.Module],
+    call: Call,
+    sizes: OpenSizes,
+    branches: Branches,
+    axes: Axes,
 ) -> torch.export.ExportedProgram:
     """Trace a `copy()` of the module."""
     dynamic = [dict.fromkeys(axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in call.inputs]
 
     def attempt(*builtins: str) -> torch.export.ExportedProgram:
         flat = _Flat(copy(), call).eval()
-        flat.forward = sizes.tracing(builtins)(flat.forward)  # type: ignore[method-assign]
+        flat.forward = sizes.tracing(builtins)(branches.recording()(flat.forward))  # type: ignore[method-assign]
         # As torch.onnx.export has it, so that the trace holds for one row too.
         with _as_export_error(), torch.no_grad(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             return torch.export.export(

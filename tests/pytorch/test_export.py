@@ -96,6 +96,10 @@ class Frozen:
         (lambda feats, _: feats + torch.rand_like(feats), "differs from the module on the example"),
         (lambda feats, _: feats if len(feats) < 5000 else -feats, "another path on 10007 rows"),
         (lambda feats, _: feats if len(feats) % 2 else -feats, "another path on 19 rows"),
+        (lambda feats, _: feats if len(feats) % 8 else -feats, "another path on 152 rows"),
+        (lambda feats, _: -feats if len(feats) == 600 else feats, "another path on 600 rows"),
+        (lambda feats, _: feats if len(feats) < 2**22 else -feats, "another path on 4194304"),
+        (lambda feats, c: feats if len(feats) * len(c) < 1e6 else -feats, "another path on 1009"),
         (lambda feats, _: feats if feats.sum() > 0 else -feats, r"data-dependent(.|\n)*feats.sum"),
         (lambda feats, _: feats.view(150, 4), "fails on fewer voxels.*Give check_args"),
         (lambda feats, _: object(), "forward returns a object"),
@@ -112,6 +116,17 @@ def test_a_wrong_export_raises_and_leaves_the_old_file(function, message, tmp_pa
 def test_int_may_still_serve_as_a_dtype(tmp_path):
     export(Lambda(lambda _, coords: coords.to(int)), example(), tmp_path / "model.onnx")
     assert op_types(onnx.load(tmp_path / "model.onnx")) == ["Cast"]
+
+
+def test_a_module_may_validate_its_sizes(tmp_path):
+    def forward(feats, coords):
+        assert len(feats) < 2**24
+        if len(feats) * len(coords) > 2**50:
+            raise ValueError("too many pairs")
+        return feats * 2 if len(feats) and len(feats) == len(coords) else feats
+
+    export(Lambda(forward), example(), tmp_path / "model.onnx")
+    assert op_types(onnx.load(tmp_path / "model.onnx")) == ["Mul"]
 
 
 def test_check_args_can_show_that_two_paths_agree(tmp_path):
