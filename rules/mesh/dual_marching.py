@@ -88,6 +88,7 @@ class _Proof:
                     and query == wrap(unwrap(query), INT64)
                     and isinstance(key := table.keys[0], t.Load)
                     and (key.index, key.value.dtype) == ((table.row,), INT64)
+                    and self.facts.shape(key.value) == (table.row.extent,)
                 ):
                     yield element.value, key.value, unwrap(query) - self.key
 

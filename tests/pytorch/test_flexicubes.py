@@ -14,6 +14,7 @@ from pytorch.modules import Exported, Lambda, as_feed, example
 
 from companionforge_rewrite import InputError, cube_cases
 from companionforge_rewrite.pytorch import layers
+from companionforge_rewrite.pytorch.layers.lookup import find_rows
 
 SIZE = 7
 
@@ -125,6 +126,18 @@ def test_another_table_is_left_with_the_step_that_differs(exported, table, step)
     _, report = fuse(model, [])
     assert "MeshTopologyExtract" not in report.counts
     assert f"no tensor holds {step} as" in reasons(report)
+
+
+@pytest.mark.parametrize("lookup", [0, 3], ids=["corners", "given cells"])
+def test_a_search_of_only_the_first_keys_is_left(lookup, monkeypatch, tmp_path):
+    calls = itertools.cycle(range(4))
+
+    def find_some_rows(keys, queries):
+        return find_rows(keys[:20] if next(calls) == lookup else keys, queries)
+
+    monkeypatch.setattr(layers.flexicubes, "find_rows", find_some_rows)
+    exported = Exported(MODULE, cells(0, 50), tmp_path)
+    exported.assert_gives(cells(1, 300), MODULE(*cells(1, 300)))
 
 
 @pytest.mark.parametrize("seed", range(4))
