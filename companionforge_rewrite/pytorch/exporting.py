@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +54,9 @@ def export(
     With `fuse`, the sparse layers are fused as well, and the report of that is returned.
 
     `dynamic_axes`, such as `{"feats": {0: "voxels"}}`, defaults to the axes that count voxels.
-    The file must give the module's results on `args`, and on each of `check_args` or else on
-    `args` with fewer voxels. If not, this raises `ExportError` and leaves `path` as it was.
+    The file must give the module's results on `args`, on each of `check_args`, and on `args`
+    with fewer voxels if none of those has another count. If not, this raises `ExportError` and
+    leaves `path` as it was.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"export takes a torch.nn.Module, not {type(module).__name__}")
@@ -65,18 +67,13 @@ def export(
     call = Call(module, args, kwargs or {})
     axes = voxel_axes(call.inputs) if dynamic_axes is None else dynamic_axes
     check_axes(call.inputs, axes)
-    examples = {_EXAMPLE: call.inputs}
-    for number, others in enumerate(check_args):
-        examples[f"check_args[{number}]"] = Call(module, others, kwargs or {}).inputs
-        if examples[f"check_args[{number}]"].keys() != call.inputs.keys():
-            raise ExportError(f"check_args[{number}] must have the tensors {list(call.inputs)}")
-    if axes and not check_args:
-        examples[_FEWER] = with_fewer_rows(call.inputs, axes)
+    examples = _examples(call, [Call(module, other, kwargs or {}) for other in check_args], axes)
+    twin = _copy(module)
 
     def eager(inputs: Tensors) -> Tensors:
-        with torch.no_grad():
+        with torch.no_grad(), _not_training(module):
             # A fresh copy, as forward may keep something of its input.
-            return call.run(_copy(module), cloned(inputs))
+            return call.run(copy.deepcopy(twin), cloned(inputs))
 
     with OpenSizes() as sizes:
         wanted = {label: _reference(eager, label, inputs) for label, inputs in examples.items()}
@@ -87,8 +84,8 @@ def export(
         dtypes = {x.dtype for x in (*module.parameters(), *call.inputs.values())}
         tolerance = 1e-2 if torch.float16 in dtypes else 1e-4
     branches = Branches()
-    with traceable_tensors():
-        program = trace(lambda: _copy(module), call, sizes, branches, axes)
+    with traceable_tensors(), _not_training(module):
+        program = trace(lambda: copy.deepcopy(twin), call, sizes, branches, axes)
     branches.check(program, [list(inputs.values()) for inputs in examples.values()])
     model = translate(program, call, axes, names, opset)
     report = optimize(model) if fuse else None
@@ -102,6 +99,34 @@ def export(
     return report
 
 
+def _examples(call: Call, others: Sequence[Call], axes: Axes) -> dict[str, Tensors]:
+    """The inputs to check on, by label. One has other sizes than were traced."""
+    examples = {_EXAMPLE: call.inputs}
+    for number, other in enumerate(others):
+        label = f"check_args[{number}]"
+        if other.inputs.keys() != call.inputs.keys():
+            raise ExportError(f"{label} must have the tensors {list(call.inputs)}")
+        if other.settings != call.settings:
+            raise ExportError(f"{label} has {other.settings}, but the model fixes {call.settings}")
+        examples[label] = other.inputs
+    if axes and all(len({x[name].shape for x in examples.values()}) == 1 for name in axes):
+        examples[_FEWER] = with_fewer_rows(call.inputs, axes)
+    return examples
+
+
+@contextlib.contextmanager
+def _not_training(module: torch.nn.Module) -> Iterator[None]:
+    """A lambda in a copy still calls the original's layers, whose statistics must not move."""
+    training = [part for part in module.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
 def _copy(module: torch.nn.Module) -> torch.nn.Module:
     """A copy in eval mode, with our layers in place of spconv's."""
     memo: dict[int, Any] = {}
@@ -109,7 +134,10 @@ def _copy(module: torch.nn.Module) -> torch.nn.Module:
         # What a run with gradients has left behind cannot be copied as it is.
         tensors = (value for value in vars(part).values() if isinstance(value, torch.Tensor))
         memo |= {id(tensor): tensor.detach().clone() for tensor in tensors}
-    twin = copy.deepcopy(module, memo)
+    try:
+        twin = copy.deepcopy(module, memo)
+    except Exception as error:  # an attribute's own code may raise anything
+        raise ExportError(f"export needs a deepcopy of the module, which fails: {error}") from error
     twin.eval()
     stand_in_for_spconv(twin)
     return twin

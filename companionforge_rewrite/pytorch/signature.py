@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Call:
         if len(self._leaves) < len(leaves):
             raise ExportError("two nested arguments would have the same name as inputs")
         for name, leaf in self._leaves.items():
-            if _fields(leaf) is not None or (type(leaf).__module__ == "numpy" and leaf.ndim):
+            if _hides_tensor(leaf, set()) or (type(leaf).__module__ == "numpy" and leaf.ndim):
                 raise ExportError(
                     f"the argument {name} is a {type(leaf).__name__}, which would be fixed in the "
                     "model: let forward take tensors, and build it from them"
@@ -54,6 +55,9 @@ class Call:
         }
         if not self.inputs:
             raise ExportError("no argument is a tensor")
+        self.settings = {
+            name: leaf for name, leaf in self._leaves.items() if isinstance(leaf, int | float | str)
+        }
 
     def run(self, module: torch.nn.Module, inputs: Tensors) -> Tensors:
         arguments = pytree.tree_unflatten((self._leaves | inputs).values(), self._structure)
@@ -66,6 +70,20 @@ class Call:
         if not outputs:
             raise ExportError("forward returns no tensor")
         return outputs
+
+
+def _hides_tensor(value: Any, seen: set[int]) -> bool:
+    """Whether there is a tensor anywhere inside an object, other than as a module's weight."""
+    if id(value) in seen or isinstance(value, torch.Tensor | torch.nn.Module | type | ModuleType):
+        return False
+    seen.add(id(value))
+    items = value.values() if isinstance(value, Mapping) else ()
+    parts = [
+        *(value if isinstance(value, tuple | list) else items),
+        *getattr(value, "__dict__", {}).values(),
+        *(_fields(value) or {}).values(),
+    ]
+    return any(isinstance(part, torch.Tensor) or _hides_tensor(part, seen) for part in parts)
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -113,6 +131,8 @@ def check_axes(inputs: Tensors, axes: Axes) -> None:
     for name, own in axes.items():
         if name not in inputs:
             raise ExportError(f"dynamic_axes names {name!r}, but the inputs are {list(inputs)}")
+        if not isinstance(own, Mapping):
+            raise ExportError(f"dynamic_axes must name each axis of {name}, as in {{0: 'voxels'}}")
         for axis in own:
             if axis not in range(inputs[name].ndim):
                 raise ExportError(f"dynamic_axes gives {name} an axis {axis}, which it lacks")

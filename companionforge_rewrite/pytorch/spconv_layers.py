@@ -12,8 +12,9 @@ from unittest import mock
 import torch
 from torch.nn import functional
 
-from companionforge_rewrite.errors import ExportError
+from companionforge_rewrite.errors import ExportError, InputError
 from companionforge_rewrite.pytorch.layers.conv import convolve, convolve_pairs, pointwise
+from companionforge_rewrite.pytorch.layers.lookup import check_inside
 from companionforge_rewrite.pytorch.layers.resample import pool, reduce_rows
 from companionforge_rewrite.pytorch.layers.voxels import Kernel, Pairs, Voxels
 
@@ -68,6 +69,7 @@ def _convolution(layer: Any, x: Any, add_input: Any = None) -> Any:
         shared = shared or (kernel, voxels.neighbours(kernel))
         if isinstance(shared, Pairs) or shared[0] != kernel:
             raise _UnsupportedError(f"shares the key {key!r} with a layer of another kind")
+        _check_submanifold(x, shared[1], key)
         features = convolve(x.features, weight, layer.bias, shared[1])
     elif layer.inverse:
         if not isinstance(shared, Pairs) or shared.kernel.size != kernel.size:
@@ -80,6 +82,18 @@ def _convolution(layer: Any, x: Any, add_input: Any = None) -> Any:
     if add_input is not None:
         features = features + add_input.features
     return _result(x, _activated(layer, features), voxels, key, shared)
+
+
+def _check_submanifold(x: Any, neighbours: torch.Tensor, key: Any) -> None:
+    """Refuse what spconv would answer otherwise, since no check runs spconv itself."""
+    if torch.compiler.is_compiling():
+        return
+    if len(neighbours) != len(x.indices):
+        raise _UnsupportedError(f"shares the key {key!r} with a layer on other voxels")
+    try:
+        check_inside(x.indices[:, 1:], [range(size) for size in x.spatial_shape])
+    except InputError as error:
+        raise _UnsupportedError(f"has a voxel outside its spatial_shape: {error}") from None
 
 
 def _activated(layer: Any, features: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import subprocess
 import sys
+import threading
+import types
 
 import onnx
 import pytest
@@ -113,6 +115,24 @@ def test_a_wrong_export_raises_and_leaves_the_old_file(function, message, tmp_pa
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
+def test_check_args_of_the_same_size_do_not_replace_a_second_count(tmp_path):
+    with pytest.raises(ExportError, match="differs from the module on fewer voxels"):
+        export(Lambda(Frozen()), example(), tmp_path / "model.onnx", check_args=[example(1)])
+
+
+def test_a_layer_that_a_lambda_calls_is_exported_in_eval_mode_and_stays_as_it_was(tmp_path):
+    norm, path = nn.BatchNorm1d(4), tmp_path / "model.onnx"
+    export(Lambda(lambda feats, *_: norm(feats), norm), example(), path)
+    assert (norm.training, norm.num_batches_tracked, norm.running_mean.any()) == (True, 0, False)
+    (actual,) = cf.create_session(path).run(None, as_feed(example(1)))
+    torch.testing.assert_close(torch.from_numpy(actual), norm.eval()(example(1)[0]))
+
+
+def test_a_module_that_cannot_be_copied_says_so(tmp_path):
+    with pytest.raises(ExportError, match="needs a deepcopy of the module"):
+        export(Lambda(threading.Lock()), example(), tmp_path / "model.onnx")
+
+
 def test_int_may_still_serve_as_a_dtype(tmp_path):
     export(Lambda(lambda _, coords: coords.to(int)), example(), tmp_path / "model.onnx")
     assert op_types(onnx.load(tmp_path / "model.onnx")) == ["Cast"]
@@ -142,6 +162,10 @@ def test_check_args_can_show_that_two_paths_agree(tmp_path):
         ((1, 2), {}, "no argument is a tensor"),
         ((example()[0], example()[1].numpy()), {}, "coords is a ndarray"),
         ((layers.SparseTensor(*example()), 0), {}, "feats is a SparseTensor"),
+        ((example()[0], types.SimpleNamespace(all=[*example()])), {}, "is a SimpleNamespace"),
+        ((example()[0], collections.UserDict(all=example())), {}, "coords is a UserDict"),
+        ((example()[0], 2), {"check_args": [(example()[0], 3)]}, "the model fixes {'coords': 2}"),
+        (example(), {"dynamic_axes": {"feats": [0]}}, "must name each axis of feats"),
         (example(count=1), {}, "give 2 or more rows"),
         (example(), {"dynamic_axes": {"x": {0: "n"}}}, "the inputs are"),
         (example(), {"dynamic_axes": {"feats": {2: "n"}}}, "which it lacks"),

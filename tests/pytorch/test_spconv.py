@@ -192,6 +192,14 @@ def test_an_unsupported_layer_is_named_with_its_path(layer, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_submanifold_layer_that_spconv_would_answer_otherwise_is_refused(tmp_path):
+    reused = on_tensor(subm(4, 4, "a"), spconv.SparseConv3d(4, 4, 3, 1, 1), subm(4, 4, "a"))
+    with pytest.raises(ExportError, match="shares the key 'a' with a layer on other voxels"):
+        export(reused, TRACED, tmp_path / "model.onnx")
+    with pytest.raises(ExportError, match="has a voxel outside its spatial_shape"):
+        export(on_tensor(subm(4, 4, "a")), example(grid=(2, *GRID[::-1])), tmp_path / "model.onnx")
+
+
 def test_our_layers_load_spconvs_weights():
     theirs = on_tensor(
         spconv.SubMConv3d(4, 6, 1),
