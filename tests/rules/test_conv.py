@@ -192,7 +192,7 @@ def test_taps_that_accumulate_onto_a_residual():
     rows, out = s.masked_rows(g, feats, s.checked_table(g, coords)), g.Tanh(feats)
     for tap in range(27):
         out = g.Add(out, g.MatMul(g.Gather(rows, tap, axis=1), g.weight(4, 4)))
-    assert op_types(fuse(g.model(out), FEEDS)[0]) == ["Tanh", "SparseConv3D", "Add"]
+    assert op_types(fuse(g.model(out), FEEDS)[0]) == ["Tanh", "SparseConv3D"]
 
 
 def test_products_that_are_gathered_after_multiplying():

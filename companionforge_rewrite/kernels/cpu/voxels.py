@@ -50,7 +50,7 @@ def parents_of(coords: Array, factors: Array, offsets: Array) -> tuple[Array, in
                 is_stray |= floor_divide(place, factor) != parents[parent, column]
                 is_stray |= place - parents[parent, column] * factor != offsets[child, column]
             if is_stray:
-                return parents, np.int64(row)
+                return parents, parent * children + child
     return parents, NO_FAULT
 
 
