@@ -82,7 +82,7 @@ def sessions() -> None:
 
 def timing() -> None:
     print("| nodes | CPU seconds | µs a node |\n" + "|---" * 3 + "|")
-    for length in (6, 60, 600):
+    for length in (7, 70, 700):
         model = chain(length)
         dims = dict.fromkeys(cf.inspect(chain(1)).unbound, 20000)
         start = time.process_time()

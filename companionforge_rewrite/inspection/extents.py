@@ -11,10 +11,10 @@ from typing import Literal
 import onnx_ir as ir
 
 from companionforge_rewrite import registry
-from companionforge_rewrite.analysis.terms import Expr, Size, Term, monomials
+from companionforge_rewrite.analysis.terms import Expr, Size, Term
 from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.graphs import subgraphs
-from companionforge_rewrite.inspection.ranges import UNKNOWN_SIZE, Range, Ranges, greatest, product
+from companionforge_rewrite.inspection.ranges import UNKNOWN_SIZE, Range, Ranges, greatest
 from companionforge_rewrite.inspection.survey import (
     Survey,
     dim_name,
@@ -59,7 +59,7 @@ class Extents:
 
     def _visit(self, graph: ir.Graph) -> None:
         for node in graph:
-            for body in subgraphs(node):
+            for body in self._survey.bodies(node):
                 self._visit(body)
             if node.domain == registry.DOMAIN:
                 self._visit_fused(node)
@@ -84,7 +84,7 @@ class Extents:
             return ranges.size(length)
         if is_standard(node, "If"):
             shapes = [facts.shape(body.outputs[value.index() or 0]) for body in subgraphs(node)]
-            arms = [ranges.size(shape[axis]) if shape else UNKNOWN_SIZE for shape in shapes]
+            arms = [ranges.size(s[axis]) if s and axis < len(s) else UNKNOWN_SIZE for s in shapes]
             return greatest(arms)._replace(low=min(arm.low for arm in arms))
         source = node.inputs[0] if node.inputs else None
         if source is None or node.domain:
@@ -101,7 +101,7 @@ class Extents:
                 if node.op_type == "Compress":
                     return most._replace(low=0)
                 return Range.of(min(most.low, 1), min(most.guess, self._voxels), most.high)
-            case "Slice" | "TopK" | "Split" if shape:
+            case "Slice" | "TopK" | "Split" if shape and axis < len(shape):
                 return ranges.size(shape[axis])._replace(low=0)
             case "Reshape":
                 return self._reshaped(source, value)
@@ -155,11 +155,8 @@ class Extents:
         return name
 
     def _record(self, node: ir.Node, value: ir.Value, axis: int, size: Size, found: Range) -> Range:
-        """List the range of an axis, and return that of its `size`, which the caller may set."""
-        length = (self._facts.shape(value) or ())[axis]
-        # A mask that selects whole rows makes an axis that is a multiple of their count.
-        width = _multiple(length, size, self.ranges) if is_standard(node, "NonZero") else 1
-        name = self._name(value, axis, length is size or width > 1)
+        """List a size, and return its range, or what the caller has set it to."""
+        name = self._name(value, axis, (self._facts.shape(value) or ())[axis] is size)
         most = None if math.isinf(found.high) else int(found.high)
         basis: Basis = "unknown" if most is None else "bound" if found.guess == most else "guess"
         if (given := self._survey.dims.get(name)) is not None:
@@ -171,13 +168,7 @@ class Extents:
         if basis == "given" or found.low < found.high:
             place = (value.name or "", axis, node_name(node), op_name(node))
             self.found.append(Extent(name, *place, basis, found.guess, most))
-        return found.divided(Range.exactly(width))
-
-
-def _multiple(length: Expr, size: Size, ranges: Ranges) -> int:
-    """The least that `length` is for each unit of `size`."""
-    factors, count = monomials(length)[0]
-    return max(count * int(product(ranges.size(f) for f in factors if f is not size).low), 1)
+        return found
 
 
 def _apply(

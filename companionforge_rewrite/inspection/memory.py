@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from companionforge_rewrite.graphs import reads, subgraphs
+from companionforge_rewrite.graphs import reads
 from companionforge_rewrite.inspection.extents import Extent, Extents
 from companionforge_rewrite.inspection.ranges import Range, Ranges, product
 from companionforge_rewrite.inspection.survey import Survey, is_standard, node_name, op_name
@@ -45,7 +45,7 @@ class Memory:
 class Lifetimes:
     """The steps of a graph over which each buffer is held. A view keeps its source's alive."""
 
-    def __init__(self, graph: ir.Graph, constants: set[ir.Value], held: Iterable[ir.Value]) -> None:
+    def __init__(self, survey: Survey, graph: ir.Graph, held: Iterable[ir.Value]) -> None:
         self.nodes = list(graph)
         last = max(len(self.nodes) - 1, 0)
         self.spans = {value: [0, last] for value in held}
@@ -59,9 +59,9 @@ class Lifetimes:
 
         for step, node in enumerate(self.nodes):
             keep(reads(node), step)
-            if bodies := [Lifetimes(body, constants, ()) for body in subgraphs(node)]:
+            if bodies := [Lifetimes(survey, body, ()) for body in survey.bodies(node)]:
                 self.bodies[step] = bodies
-            if constants.issuperset(node.outputs):
+            if survey.constants.issuperset(node.outputs):
                 continue
             if is_standard(node, *VIEWS) and (source := node.inputs[0]):
                 owners[node.outputs[0]] = owners.get(source, source)
@@ -87,7 +87,7 @@ class Lifetimes:
 
 
 def estimate(survey: Survey, extents: Extents) -> Memory:
-    lifetimes = Lifetimes(survey.graph, survey.constants, survey.inputs)
+    lifetimes = Lifetimes(survey, survey.graph, survey.inputs)
     known = {value: _bytes(survey, extents.ranges, value) for value in lifetimes.buffers()}
     sizes = {value: found or Range(0, 0, math.inf) for value, found in known.items()}
     used = lifetimes.profile(lambda value: sizes[value].guess)

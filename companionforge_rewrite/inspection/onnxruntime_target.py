@@ -6,8 +6,10 @@ float16 through casts, and has kernels that refuse some attributes.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -32,6 +34,9 @@ def check(survey: Survey) -> Support:
         unsupported.append(Finding.of(None, reason))
     for domain, version in survey.opsets.items():
         if reason := prober.refusal_of_versions(PROBE_IR_VERSION, {domain: version}):
+            newest = re.search(r"till opset (\d+)", reason)
+            cause = f"the newest that it takes is {newest[1]}" if newest else reason
+            reason = f"the model has opset {version} of {domain or 'ai.onnx'}: {cause}"
             unsupported.append(Finding.of(None, reason))
             prober.refused.add(domain)
     for node in survey.nodes:
@@ -50,7 +55,13 @@ def check(survey: Survey) -> Support:
                 Finding.of(node, f"not checked, as the type of {untyped[0]!r} is unknown")
             )
         elif reason := prober.refusal(node):
-            unsupported.append(Finding.of(node, reason))
+            # The whole model may tell its inference more than one node does.
+            is_sure = "ShapeInferenceError" not in reason or all(
+                value.shape is not None and value.shape.is_static()
+                for value in node.inputs
+                if value
+            )
+            (unsupported if is_sure else doubts).append(Finding.of(node, reason))
     version = onnxruntime.__version__
     return Support(
         "onnxruntime", version, tuple(unsupported), tuple(doubts), count_plugins(plugins)
@@ -94,31 +105,42 @@ class _Prober:
         for slot, value in enumerate(node.outputs):
             if not value.name:
                 proto.output[slot] = ""
-        types = [(value.type, value.shape) if value else None for value in node.inputs]
-        ranks = [t and (str(t[0]), None if t[1] is None else len(t[1])) for t in types]
-        key = (proto.SerializeToString(), *ranks)
-        if key not in self._answers:
-            self._answers[key] = self._ask(node, proto)
-        if isinstance(answer := self._answers[key], str):
+        # Most nodes pass on their ranks alone, which many share. Some expansions need sizes.
+        answer = self._ask(node, proto, sized=False)
+        if isinstance(answer, str):
+            answer = self._ask(node, proto, sized=True)
+        if isinstance(answer, str):
             return answer
         for value, name in zip((v for v in node.outputs if v.name), answer, strict=True):
             value.type = value.type or _parse_type(name)
         return None
 
-    def _ask(self, node: ir.Node, proto: onnx.NodeProto) -> str | list[str]:
-        inputs = [
-            ir.serde.serialize_value(
-                ir.Value(name=name, type=v.type, shape=v.shape and ir.Shape([None] * len(v.shape)))
-            )
-            for name, v in zip(proto.input, node.inputs, strict=True)
-            if v
+    def _ask(self, node: ir.Node, proto: onnx.NodeProto, *, sized: bool) -> str | list[str]:
+        given = {name: value for name, value in zip(proto.input, node.inputs, strict=True) if value}
+        shapes = [
+            None
+            if value.shape is None
+            else tuple(dim if sized and isinstance(dim, int) else None for dim in value.shape)
+            for value in given.values()
         ]
+        key = (proto.SerializeToString(), *(str(value.type) for value in given.values()), *shapes)
+        if key not in self._answers:
+            inputs = [
+                ir.serde.serialize_value(ir.val(name, type=value.type, shape=shape))
+                for (name, value), shape in zip(given.items(), shapes, strict=True)
+            ]
+            self._answers[key] = self._open_node(node, proto, inputs)
+        return self._answers[key]
+
+    def _open_node(
+        self, node: ir.Node, proto: onnx.NodeProto, inputs: list[onnx.ValueInfoProto]
+    ) -> str | list[str]:
         outputs = [onnx.ValueInfoProto(name=name) for name in proto.output if name]
         graph = onnx.helper.make_graph([proto], "probe", inputs, outputs)
         opsets = {d: version for d, version in self.opsets.items() if d not in self.refused}
         answer = self._open(graph, PROBE_IR_VERSION, opsets)
         if isinstance(answer, str) and (
-            missing := re.search(r"find an implementation for (\w+)\((\d+)\)", answer)
+            missing := re.search(r"find (?:an implementation|kernel) for (\w+)\((\d+)\)", answer)
         ):
             return _no_kernel(node, missing[1], int(missing[2]))
         return answer
@@ -146,31 +168,35 @@ def _plain(message: str) -> str:
 
 
 def _no_kernel(node: ir.Node, op_type: str, version: int) -> str:
-    dtypes = ", ".join(dict.fromkeys(_name(value) for value in node.inputs if value))
+    given, made = (
+        ", ".join(dict.fromkeys(v.dtype.name.lower() for v in values if v and v.dtype))
+        for values in (node.inputs, node.outputs)
+    )
     if op_type != node.op_type:
-        return f"for {dtypes} it expands to a {op_type} that has no kernel"
-    kernels = [
-        kernel
-        for kernel in state.get_all_opkernel_def()
-        if (kernel.provider, kernel.domain, kernel.op_name) == (PROVIDER, node.domain, op_type)
-    ]
-    current = [k for k in kernels if k.version_range[0] <= version <= k.version_range[1]]
-    if not current:
+        return f"it expands to {op_type}, which has no kernel for {given}"
+    kernels = [k for k in _kernels().get((node.domain, op_type), ()) if _serves(k, version)]
+    if not kernels:
         return f"no kernel for version {version} of the op"
-    offered: dict[str, set[str]] = {}
-    for kernel in current:
-        for parameter, names in kernel.type_constraints.items():
-            offered.setdefault(parameter, set()).update(map(_bare, names))
-    choices = (f"{name}: {', '.join(sorted(each))}" for name, each in sorted(offered.items()))
-    return f"no kernel for {dtypes} ({'; '.join(choices)})"
+    reason = f"no kernel for {given}" + f" to {made}" * (made not in given)
+    if any(kernel.type_constraints.keys() != {"T"} for kernel in kernels):
+        return reason
+    offered = {name for kernel in kernels for name in kernel.type_constraints["T"]}
+    return re.sub(r"tensor\((\w+)\)", r"\1", f"{reason}: it takes {', '.join(sorted(offered))}")
 
 
-def _name(value: ir.Value) -> str:
-    return value.dtype.name.lower() if value.dtype else "?"
+@functools.cache
+def _kernels() -> dict[tuple[str, str], list[Any]]:
+    found: dict[tuple[str, str], list[Any]] = {}
+    for kernel in state.get_all_opkernel_def():
+        if kernel.provider == PROVIDER:
+            found.setdefault((kernel.domain, kernel.op_name), []).append(kernel)
+    return found
 
 
-def _bare(type_name: str) -> str:
-    return re.sub(r"tensor\((\w+)\)", r"\1", type_name)
+def _serves(kernel: Any, version: int) -> bool:
+    """A kernel with no last version is for its first alone."""
+    first, last = kernel.version_range
+    return bool(first == version or first < version <= last < registry.INT32_RANGE[-1])
 
 
 def _parse_type(name: str) -> ir.TypeProtocol | None:

@@ -12,9 +12,13 @@ from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.operators.sorts import COUNTS, unique_behind
 from companionforge_rewrite.analysis.terms import Expr, Term
+from companionforge_rewrite.analysis.transform import load
 from companionforge_rewrite.inspection.survey import is_standard
 
 HUGE = 2**63  # a bound past this is no bound
+_ANYTHING = math.nan  # like any float, it has no range
+_SUMS = ("CumSum", "ReduceSum")
+_PICKS = ("Cast", "ReduceMax", "ReduceMin")  # each result is one of the elements
 
 
 class Range(NamedTuple):
@@ -97,7 +101,7 @@ class Ranges:
 
     def _any_element(self, value: ir.Value) -> Expr:
         axes = self._facts.axes(value)
-        return math.nan if axes is None else self._facts.trace(t.Load(value, axes))
+        return _ANYTHING if axes is None else t.Load(value, axes)
 
     def _lookup(self, expr: Expr) -> Range:
         if isinstance(expr, Term):
@@ -118,12 +122,40 @@ class Ranges:
                 return [operand]
             case t.Select(_, then, otherwise):
                 return [then, otherwise]
-            case t.Load(value, _) if (node := value.producer()) and node.inputs and node.inputs[0]:
-                source = node.inputs[0]
-                if is_standard(node, "ReduceMax", "ReduceMin", "ReduceSum", "CumSum", "Cast"):
-                    return [self._any_element(source)]
+            case t.Load() if term.limit() is None:
+                return self._sources(term)
         limit = term.limit()
         return [] if limit is None else [resolve(limit)]
+
+    def _sources(self, element: t.Load) -> list[Expr]:
+        """One step back. All the elements at indices that vary share one range, and its cost."""
+        value, node = element.value, element.value.producer()
+        is_fixed = all(isinstance(digit, int) for digit in element.index)
+        if value.const_value is not None:
+            number = load(value, element.index)
+            return [] if isinstance(number, Term) else [number]
+        if node is None or value.dtype == ir.DataType.BOOL:
+            return []
+        if not is_fixed and (every := self._any_element(value)) is not element:
+            return [every]
+        if (found := self._facts.definition(element)) is not None:
+            return [found]
+        source = node.inputs[0] if is_standard(node, *_SUMS, *_PICKS) else None
+        if source is None:
+            return []
+        terms = [self._summed(node, source)] if is_standard(node, *_SUMS) else []
+        return [self._any_element(source), *terms]
+
+    def _summed(self, node: ir.Node, source: ir.Value) -> Expr:
+        """The most elements that go into one sum."""
+        before, after = self._facts.shape(source), self._facts.shape(node.outputs[0])
+        if before is None:
+            return _ANYTHING
+        summed = list(before)
+        for size in after or () if node.op_type == "ReduceSum" else ():
+            if size in summed:
+                summed.remove(size)
+        return t.product(summed)
 
     def _combine(self, term: Term, parts: list[Range]) -> Range:
         match term, parts:
@@ -146,31 +178,16 @@ class Ranges:
                 return operand  # a size that has overflowed is of no use to the model either
             case t.Load(value, _), _ if value in self.counts:
                 return self.counts[value]
-            case t.Load(value, _), [part] if node := value.producer():
-                if is_standard(node, "ReduceMax", "ReduceMin", "Cast"):
-                    return part
-                if is_standard(node, "ReduceSum", "CumSum"):
-                    return self._sum(node, part)
-                if unique_behind(term, COUNTS):
-                    mean = (part.guess - 1) // max(self.count(value).guess, 1)
-                    return Range.of(1, mean, part.high - 1)
+            case t.Load(), [element, count]:
+                return product((count._replace(low=0), element))
+            case t.Load(), [part] if term.limit() is None:
+                return part
+            case t.Load(value, _), [limit] if unique_behind(term, COUNTS):
+                mean = (limit.guess - 1) // max(self.count(value).guess, 1)
+                return Range.of(1, mean, limit.high - 1)
         if parts:
             return Range.of(0, parts[0].guess - 1, max(parts[0].high - 1, 0))
         # The ends of a wide dtype say nothing of a size.
         low = term.low if term.low > -t.MAX_SIZE // 2 else -math.inf
         high = term.high if term.high < t.MAX_SIZE // 2 else math.inf
         return Range.of(low, high if high < math.inf else 0, high)
-
-    def _sum(self, node: ir.Node, element: Range) -> Range:
-        source = node.inputs[0]
-        assert source is not None
-        count = self.count(source)
-        if node.op_type == "ReduceSum":
-            before, after = self._facts.shape(source), self._facts.shape(node.outputs[0])
-            if before is not None and after is not None:
-                summed = list(before)
-                for size in after:
-                    if size in summed:
-                        summed.remove(size)
-                count = product(map(self.size, summed))
-        return product((count._replace(low=0), element))

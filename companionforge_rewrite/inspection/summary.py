@@ -119,7 +119,7 @@ def inspect(
     with term_scope():
         survey = Survey(model, dims)
         extents = Extents(survey)
-        _check_names(survey, extents)
+        _check_names(dims, survey, extents)
         unbound = tuple(name for name in survey.input_dims if name not in dims)
         counts = Counter(map(op_name, all_nodes(model)))
         return Inspection(
@@ -140,8 +140,8 @@ def inspect(
         )
 
 
-def _check_names(survey: Survey, extents: Extents) -> None:
-    if unknown := [name for name in survey.dims if name not in extents.names]:
+def _check_names(dims: Mapping[str, int], survey: Survey, extents: Extents) -> None:
+    if unknown := [name for name in dims if name not in extents.names]:
         names = [*survey.input_dims, *(size.name for size in extents.found)]
         known = text.listed(names, text.MAX_LISTED) or "none that varies"
         raise InputError(f"the model has no size named {unknown[0]!r}: it has {known}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 
@@ -39,9 +40,10 @@ class Survey:
             node.domain = domain_of(node.domain)
         registry.check_model(self.model)
         self.inputs = [value for value in self.graph.inputs if not value.is_initializer()]
-        self.input_dims = {
-            name: None for value in self.inputs for name in self._open_dims(value) if name
-        }
+        names = (name for value in self.inputs for name in self._open_dims(value) if name)
+        self.input_dims = dict.fromkeys(names)
+        self._bound = {name: dims[name] for name in self.input_dims if name in dims}
+        self._solve_formulas()
         self.declared: dict[ir.Value, ir.Shape | None] = {}  # as the model has them
         self.constants: set[ir.Value] = set()  # weights, and what a runtime folds into weights
         self.facts = Facts(self.graph)
@@ -56,11 +58,21 @@ class Survey:
             else:
                 yield dim_name(dim) or f"{value.name}:{axis}"
 
+    def _solve_formulas(self) -> None:
+        """Bind the sizes of inputs that are written in terms of others, such as `8*n`."""
+        for name in [name for name in self.input_dims if not name.isidentifier()]:
+            with contextlib.suppress(ValueError):  # it is a plain name after all
+                formula = ir.SymbolicDim(name)
+                if formula.free_symbols() <= self.input_dims.keys() - {name}:
+                    del self.input_dims[name]
+                    if isinstance(size := formula.evaluate(self.dims), int):
+                        self._bound[name] = max(size, 0)
+
     def _bind(self, value: ir.Value) -> None:
         self.declared[value] = value.shape
-        if value.shape is not None and self.dims:
+        if value.shape is not None and self._bound:
             names = zip(self._open_dims(value), value.shape, strict=True)
-            value.shape = ir.Shape(self.dims.get(name or "", dim) for name, dim in names)
+            value.shape = ir.Shape(self._bound.get(name or "", dim) for name, dim in names)
 
     def _learn(self, graph: ir.Graph, starts: Mapping[ir.Value, ir.Value]) -> None:
         """`starts` has what the inputs of a loop's body are on its first turn."""
@@ -70,8 +82,8 @@ class Survey:
             self._bind(value)
             if value in starts and starts[value].dtype and facts.shape(starts[value]) is not None:
                 facts.declare(value, Tensor(starts[value].dtype, facts.shape(starts[value])))
-            elif not self._hide_weight(value, value.const_value):
-                facts.add_input(value)
+            else:
+                self._learn_given(value, value.const_value)
         for node in graph:
             for value in node.outputs:
                 self._bind(value)
@@ -80,24 +92,40 @@ class Survey:
                 pairs = zip(body.inputs[2:], node.inputs[2:], strict=False)
                 self._learn(body, {a: b for a, b in pairs if b and node.op_type == "Loop"})
             if is_standard(node, "Constant") and (given := node.attributes.get("value")):
-                self._hide_weight(node.outputs[0], given.as_tensor())
+                self._learn_given(node.outputs[0], given.as_tensor())
+            elif is_standard(node, "NonZero") and node.inputs[0]:
+                self._learn_non_zero(node, node.inputs[0])
             facts.add_node(node)
             if self.constants.issuperset(reads(node)) and not is_standard(node, *_FILLS):
                 self.constants.update(node.outputs)
             if is_standard(node, "Loop", "Scan"):
                 self._learn_loop(node)
+            elif is_standard(node, "If") and len(taken := self.bodies(node)) == 1:
+                for value, result in zip(node.outputs, taken[0].outputs, strict=True):
+                    if isinstance(result.type, ir.TensorType):
+                        facts.declare(value, Tensor(result.dtype, facts.shape(result)))
 
-    def _hide_weight(self, value: ir.Value, tensor: ir.TensorProtocol | None) -> bool:
-        """Describe a weight by its shape alone, so that the analysis cannot read it."""
-        if tensor is None:
-            return False
-        is_absent = isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir
-        most = MAX_FOLDED if tensor.dtype in _INDEX_TYPES else MAX_SHOWN
-        if tensor.size <= most and not is_absent:
-            return False
-        value.const_value = None
-        self.facts.declare(value, Tensor(tensor.dtype, tuple(tensor.shape.numpy())))
-        return True
+    def bodies(self, node: ir.Node) -> list[ir.Graph]:
+        """The subgraphs that can run. Exporters leave branches that shapes alone decide."""
+        condition = node.inputs[0] if is_standard(node, "If") else None
+        if condition and (holds := self.facts.constant(condition, 1)) is not None:
+            return [node.attributes["then_branch" if holds.all() else "else_branch"].as_graph()]
+        return list(subgraphs(node))
+
+    def _learn_given(self, value: ir.Value, tensor: ir.TensorProtocol | None) -> None:
+        """A weight is described by its shape alone, so that the analysis cannot read it."""
+        if tensor is None or _is_readable(tensor):
+            value.const_value = tensor
+            self.facts.add_input(value)
+        else:
+            value.const_value = None
+            self.facts.declare(value, Tensor(tensor.dtype, tuple(tensor.shape.numpy())))
+
+    def _learn_non_zero(self, node: ir.Node, mask: ir.Value) -> None:
+        """The analysis would trace each mask to its sources, which is quadratic over a chain."""
+        if (shape := self.facts.shape(mask)) and not self.facts.is_static(mask):
+            count = self.facts.sizes.counted((mask, node.graph), node.graph, least=0)
+            self.facts.declare(node.outputs[0], Tensor(ir.DataType.INT64, (len(shape), count)))
 
     def _learn_loop(self, node: ir.Node) -> None:
         """A carried value keeps its shape if one turn does. The others are stacked."""
@@ -116,6 +144,13 @@ class Survey:
             elif start is None or shape != facts.shape(start):
                 shape = None
             facts.declare(value, Tensor(result.dtype, shape))
+
+
+def _is_readable(tensor: ir.TensorProtocol) -> bool:
+    """Whether it may hold shapes, axes or a table of indices, and is at hand."""
+    is_absent = isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir
+    most = MAX_FOLDED if tensor.dtype in _INDEX_TYPES else MAX_SHOWN
+    return tensor.size <= most and not is_absent
 
 
 def domain_of(name: str) -> str:
