@@ -28,19 +28,18 @@ sys.path.append(str(ROOT / "tests"))
 from measuring import dims_of, measure, opens  # noqa: E402
 
 
-def _exports(folder: Path) -> Iterator[tuple[Path, str, onnx.ModelProto]]:
+def _runs(folder: Path) -> Iterator[tuple[Path, str, onnx.ModelProto, dict[str, np.ndarray]]]:
     for path in sorted(folder.glob("**/*.onnx")):
-        if path.with_name("feed_0.npz").exists():
-            model = onnx.load(path)
-            yield path, "exported", model
-            if cf.optimize(model).layers:
-                yield path, "fused", model
+        feeds = [dict(np.load(feed)) for feed in sorted(path.parent.glob("feed_*.npz"))]
+        model = onnx.load(path)
+        yield from ((path, "exported", model, feed) for feed in feeds)
+        if feeds and cf.optimize(model).layers:
+            yield from ((path, "fused", model, feed) for feed in feeds)
 
 
 def memory(folder: Path = ROOT / "testdata") -> None:
     ratios: dict[tuple[str, str], list[float]] = {}
-    for path, state, model in _exports(Path(folder)):
-        feed = dict(np.load(path.with_name("feed_0.npz")))
+    for path, state, model, feed in _runs(Path(folder)):
         found = cf.inspect(model, dims_of(model, feed)).memory
         peak, sizes = measure(model, feed)
         pinned = cf.inspect(model, dims_of(model, feed) | sizes).memory
@@ -55,7 +54,7 @@ def memory(folder: Path = ROOT / "testdata") -> None:
             "" if holds else "OUTSIDE ITS BOUNDS",
             flush=True,
         )
-    print("| model | sizes | count | least | median | most | within 2x |\n" + "|---" * 7 + "|")
+    print("| model | sizes | runs | least | median | most | within 2x |\n" + "|---" * 7 + "|")
     for (state, kind), each in sorted(ratios.items()):
         figures = " | ".join(f"{f(each):.2f}" for f in (min, statistics.median, max))
         print(

@@ -79,6 +79,15 @@ def test_contents():
     assert model.SerializeToString() == before
 
 
+def test_strings_and_a_graph_with_no_nodes():
+    words = onnx.helper.make_tensor("words", onnx.TensorProto.STRING, [2], [b"a", b"bc"])
+    g = Graph()
+    model = g.model(g.input("x", FLOAT, [3]))
+    model.graph.initializer.append(words)
+    found = cf.inspect(model, target="onnxruntime")
+    assert (found.weights.bytes, found.memory.estimate) == (3, 12)
+
+
 def test_an_ir_model_is_left_as_it_was():
     model = ir.from_proto(calling(function("f", "Relu")))
     before = ir.to_proto(model)
@@ -181,6 +190,7 @@ def test_loops(grows):
         ("resample/down_max_anisotropic/script", exported),
         ("resample/down_unique_rows/dynamo", fused),
         ("resample/subdivide_by_counts/dynamo", exported),
+        ("resample/subdivide_by_counts/script", exported),
         ("resample/subdivide_by_counts/dynamo", fused),
     ],
 )
@@ -255,6 +265,12 @@ def test_onnxruntime_agrees_with_a_real_session(model, reason):
     found = reasons(model, "onnxruntime")
     assert opens(model) == (reason is None)
     assert [reason in each for each in found] == [True] * (reason is not None)
+
+
+def test_types_pass_through_a_loop_over_a_sequence():
+    model, _ = exported("resample/subdivide_by_counts/script")
+    support = cf.inspect(model, target="onnxruntime").target
+    assert support.doubts == support.unsupported == ()
 
 
 def test_a_finding_names_its_function():

@@ -14,10 +14,11 @@ from companionforge_rewrite import registry
 from companionforge_rewrite.analysis.terms import Expr, Size, Term
 from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.graphs import subgraphs
-from companionforge_rewrite.inspection.ranges import UNKNOWN_SIZE, Range, Ranges, greatest
+from companionforge_rewrite.inspection.ranges import UNKNOWN_SIZE, Range, Ranges, greatest, product
 from companionforge_rewrite.inspection.survey import (
     Survey,
     dim_name,
+    gathered_by_loop,
     is_standard,
     node_name,
     op_name,
@@ -86,6 +87,10 @@ class Extents:
             shapes = [facts.shape(body.outputs[value.index() or 0]) for body in subgraphs(node)]
             arms = [ranges.size(s[axis]) if s and axis < len(s) else UNKNOWN_SIZE for s in shapes]
             return greatest(arms)._replace(low=min(arm.low for arm in arms))
+        if gathered := gathered_by_loop(node):
+            turns, piece = gathered
+            each = ranges.size((facts.shape(piece) or ())[axis])
+            return product((ranges.element(turns), each))._replace(low=0)
         source = node.inputs[0] if node.inputs else None
         if source is None or node.domain:
             return UNKNOWN_SIZE

@@ -146,6 +146,7 @@ def rule_lines(rules: Sequence[RuleEntry]) -> list[str]:
 def op_lines(ops: Sequence[OpEntry], *, full: bool) -> Iterator[str]:
     """A line for each form, and with `full` one for each of its operands and attributes too."""
     for op in ops:
+        yield from [""] * (op is not ops[0])
         yield f"{op.domain}::{op.name}, since version {op.since_version}"
         yield f"  dtypes: {', '.join(op.dtypes)}"
         yield f"  back ends: {', '.join(op.backends) or 'none'}"

@@ -13,7 +13,13 @@ import onnx_ir as ir
 from companionforge_rewrite.graphs import reads
 from companionforge_rewrite.inspection.extents import Extent, Extents
 from companionforge_rewrite.inspection.ranges import Range, Ranges, product
-from companionforge_rewrite.inspection.survey import Survey, is_standard, node_name, op_name
+from companionforge_rewrite.inspection.survey import (
+    Survey,
+    gathered_by_loop,
+    is_standard,
+    node_name,
+    op_name,
+)
 
 MAX_LARGEST = 5
 VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -112,6 +118,10 @@ def _bytes(survey: Survey, ranges: Ranges, value: ir.Value) -> Range | None:
     node = value.producer()
     if node and is_standard(node, "SplitToSequence") and node.inputs[0]:
         value = node.inputs[0]
+    elif node and is_standard(node, "SequenceInsert") and node.inputs[1]:
+        value = node.inputs[1]  # the list shares the rest
+    elif joined := next(filter(gathered_by_loop, value.consumers()), None):
+        value = joined.outputs[0]
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
     if dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
         return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -24,48 +24,52 @@ from companionforge_rewrite.inspection.survey import Survey, is_standard
 
 PROVIDER = "CPUExecutionProvider"
 PROBE_IR_VERSION = 10
-_OUR_KERNELS = "create_session or register_kernels"
+_KERNELS = "create_session or register_kernels"
 
 
 def check(survey: Survey) -> Support:
-    unsupported, doubts, plugins = [], [], []
     prober = _Prober(survey.opsets)
-    if reason := prober.refusal_of_versions(survey.model.ir_version, {}):
-        unsupported.append(Finding.of(None, reason))
-    for domain, version in survey.opsets.items():
-        if reason := prober.refusal_of_versions(PROBE_IR_VERSION, {domain: version}):
-            newest = re.search(r"till opset (\d+)", reason)
-            cause = f"the newest that it takes is {newest[1]}" if newest else reason
-            reason = f"the model has opset {version} of {domain or 'ai.onnx'}: {cause}"
-            unsupported.append(Finding.of(None, reason))
-            prober.refused.add(domain)
-    for node in survey.nodes:
+    unsupported = [Finding.of(None, reason) for reason in prober.version_faults(survey.model)]
+    doubts, plugins = [], []
+    for node in _in_turn(survey.graph):
         if node.domain == registry.DOMAIN:
-            plugins.append(
-                (node.op_type, node.domain, str(prober.opsets[node.domain]), _OUR_KERNELS)
-            )
+            plugins.append((node.op_type, node.domain, str(survey.opsets[node.domain]), _KERNELS))
         elif node.domain in prober.refused or is_standard(node, "Constant"):
             continue
         elif not prober.has_op(node):
             unsupported.append(Finding.of(node, prober.absence(node)))
         elif any(True for _ in subgraphs(node)):
-            continue  # control flow takes any type, and its nodes have their own turn
-        elif untyped := [value.name for value in node.inputs if value and not value.type]:
-            doubts.append(
-                Finding.of(node, f"not checked, as the type of {untyped[0]!r} is unknown")
-            )
+            continue  # control flow takes any type, and its nodes have had their own turn
+        elif not all(value.type for value in node.inputs if value):
+            doubts.append(Finding.of(node, "not checked, as the type of an input is unknown"))
         elif reason := prober.refusal(node):
             # The whole model may tell its inference more than one node does.
-            is_sure = "ShapeInferenceError" not in reason or all(
-                value.shape is not None and value.shape.is_static()
-                for value in node.inputs
-                if value
-            )
+            is_sure = "ShapeInferenceError" not in reason or _has_sizes(node)
             (unsupported if is_sure else doubts).append(Finding.of(node, reason))
-    version = onnxruntime.__version__
-    return Support(
-        "onnxruntime", version, tuple(unsupported), tuple(doubts), count_plugins(plugins)
-    )
+    found = (tuple(unsupported), tuple(doubts), count_plugins(plugins))
+    return Support("onnxruntime", onnxruntime.__version__, *found)
+
+
+def _in_turn(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The nodes at any depth. Types that the probes have found pass into and out of bodies."""
+    for node in graph:
+        for body in subgraphs(node):
+            if is_standard(node, "Loop"):
+                _pass_types(node.inputs[2:], body.inputs[2:])
+            yield from _in_turn(body)
+            if is_standard(node, "If", "Loop", "Scan"):
+                _pass_types(body.outputs[node.op_type == "Loop" :], node.outputs)
+        yield node
+
+
+def _pass_types(sources: Sequence[ir.Value | None], values: Sequence[ir.Value]) -> None:
+    for source, value in zip(sources, values, strict=False):
+        if source and not value.type:
+            value.type = source.type
+
+
+def _has_sizes(node: ir.Node) -> bool:
+    return all(v.shape is not None and v.shape.is_static() for v in node.inputs if v)
 
 
 class _Prober:
@@ -93,7 +97,17 @@ class _Prober:
             return f"it needs opset {since}, and the model has {self.opsets[node.domain]}"
         return "there is no such op" + ", unless a custom op library adds it" * bool(node.domain)
 
-    def refusal_of_versions(self, ir_version: int, opsets: Mapping[str, int]) -> str | None:
+    def version_faults(self, model: ir.Model) -> Iterator[str]:
+        if reason := self._refusal_of_versions(model.ir_version, {}):
+            yield reason
+        for domain, version in self.opsets.items():
+            if reason := self._refusal_of_versions(PROBE_IR_VERSION, {domain: version}):
+                self.refused.add(domain)
+                newest = re.search(r"till opset (\d+)", reason)
+                cause = f"the newest that it takes is {newest[1]}" if newest else reason
+                yield f"the model has opset {version} of {domain or 'ai.onnx'}: {cause}"
+
+    def _refusal_of_versions(self, ir_version: int, opsets: Mapping[str, int]) -> str | None:
         value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [])
         graph = onnx.helper.make_graph([], "probe", [value], [value])
         answer = self._open(graph, ir_version, {"": 13, **opsets})

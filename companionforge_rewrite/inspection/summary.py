@@ -159,7 +159,7 @@ def _type_name(kind: ir.TypeProtocol) -> str:
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         wrapper = "sequence" if isinstance(kind, ir.SequenceType) else "optional"
         return f"{wrapper}({_type_name(kind.elem_type)})"
-    return kind.dtype.name.lower()
+    return kind.dtype.name.lower() if kind.dtype else "?"
 
 
 def _layer(node: ir.Node) -> FusedLayer:
@@ -171,7 +171,7 @@ def _weights(model: ir.Model) -> Weights:
     tensors = files.all_tensors(model)
     by_dtype: Counter[str] = Counter()
     for tensor in tensors:
-        by_dtype[tensor.dtype.name.lower()] += tensor.nbytes
+        by_dtype[tensor.dtype.name.lower()] += _size_of(tensor)
     return Weights(
         len(tensors),
         sum(tensor.size for tensor in tensors),
@@ -179,3 +179,8 @@ def _weights(model: ir.Model) -> Weights:
         sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor)),
         dict(by_dtype.most_common()),
     )
+
+
+def _size_of(tensor: ir.TensorProtocol) -> int:
+    is_text = tensor.dtype == ir.DataType.STRING
+    return sum(map(len, tensor.numpy().flat)) if is_text else tensor.nbytes

@@ -95,6 +95,8 @@ class Survey:
                 self._learn_given(node.outputs[0], given.as_tensor())
             elif is_standard(node, "NonZero") and node.inputs[0]:
                 self._learn_non_zero(node, node.inputs[0])
+            elif gathered := gathered_by_loop(node):
+                self._learn_gathered(node, gathered[1])
             facts.add_node(node)
             if self.constants.issuperset(reads(node)) and not is_standard(node, *_FILLS):
                 self.constants.update(node.outputs)
@@ -127,6 +129,12 @@ class Survey:
             count = self.facts.sizes.counted((mask, node.graph), node.graph, least=0)
             self.facts.declare(node.outputs[0], Tensor(ir.DataType.INT64, (len(shape), count)))
 
+    def _learn_gathered(self, node: ir.Node, piece: ir.Value) -> None:
+        if shape := list(self.facts.shape(piece) or ()):
+            axis = node.attributes.get_int("axis", 0) % len(shape)
+            shape[axis] = self.facts.sizes.counted(node, node.graph, least=0)
+            self.facts.declare(node.outputs[0], Tensor(piece.dtype, tuple(shape)))
+
     def _learn_loop(self, node: ir.Node) -> None:
         """A carried value keeps its shape if one turn does. The others are stacked."""
         facts, (body,) = self.facts, subgraphs(node)
@@ -144,6 +152,29 @@ class Survey:
             elif start is None or shape != facts.shape(start):
                 shape = None
             facts.declare(value, Tensor(result.dtype, shape))
+
+
+def gathered_by_loop(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
+    """The most turns and each one's piece, if a node joins what a loop has appended to a list.
+
+    TorchScript exports `repeat_interleave` so.
+    """
+    if not is_standard(node, "ConcatFromSequence") or node.attributes.get_int("new_axis"):
+        return None
+    loop = _producer(node.inputs[0], "Loop")
+    if loop is None or len(loop.inputs) != 3 or not _producer(loop.inputs[2], "SequenceEmpty"):
+        return None
+    (body,) = subgraphs(loop)
+    append = _producer(body.outputs[1], "SequenceInsert")
+    if append is None or append.inputs[0] is not body.inputs[2]:
+        return None
+    turns, piece = loop.inputs[0], append.inputs[1]
+    return (turns, piece) if turns and piece else None
+
+
+def _producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = value.producer() if value else None
+    return node if node and is_standard(node, op_type) else None
 
 
 def _is_readable(tensor: ir.TensorProtocol) -> bool:

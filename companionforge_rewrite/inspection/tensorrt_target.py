@@ -44,7 +44,7 @@ _NOT_STANDARD = _words(
 )
 _PLAIN_TYPES = _words("FLOAT FLOAT16 BFLOAT16 DOUBLE INT32 INT64 BOOL")
 _NARROW_TYPES = _words("INT8 INT4 UINT8 FLOAT8E4M3FN FLOAT4E2M1 FLOAT8E8M0")
-_TAKE_UINT8 = _words("Cast CastLike Constant DequantizeLinear Identity QuantizeLinear Shape Size")
+_TAKE_UINT8 = _words("Cast CastLike Constant Identity Shape Size")
 _NO_INTEGERS = _words("Erf Gemm Hardmax MatMul PRelu")
 _NO_BOOL = _words("DepthToSpace GridSample Resize SpaceToDepth Upsample")
 _PLUGIN_INPUTS = (_PLAIN_TYPES | _NARROW_TYPES) - {"BOOL", "UINT8"}
