@@ -277,6 +277,14 @@ def test_a_finding_names_its_function():
     model = calling(function("f", "Erf"), dtype=T.BFLOAT16)
     (finding,) = cf.inspect(model, target="onnxruntime").target.unsupported
     assert (finding.op, finding.function) == ("Erf", "f")
+    assert finding.node.startswith("f#1/")
+
+
+def test_a_function_may_import_another_opset():
+    model = calling(function("f", "Relu"))
+    model.functions[0].opset_import[0].version = 18
+    assert opens(model)
+    assert not reasons(model, "onnxruntime")
 
 
 def scatter(op_type, reduction):

@@ -12,9 +12,9 @@ from companionforge_rewrite.errors import ModelError
 _TAG = "companionforge.inlined_from."
 
 
-def inline_all(model: ir.Model) -> None:
+def inline(model: ir.Model, criteria: Callable[[ir.Function], bool] | None = None) -> None:
     try:
-        InlinePass()(model)
+        InlinePass(criteria)(model)
     except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
         raise ModelError(f"its functions cannot be inlined: {error.__cause__ or error}") from None
 
@@ -28,7 +28,7 @@ def inline_where_useful(model: ir.Model, fuse: Callable[[ir.Model], object]) -> 
     for tag, name in tags.items():
         for node in trial.functions[name].all_nodes():
             node.metadata_props[tag] = ""  # a call hands its tags on to the nodes that replace it
-    inline_all(trial)
+    inline(trial)
     before = list(trial.graph.all_nodes())
     fuse(trial)
     lost = {tags.get(key) for node in before if node.graph is None for key in node.metadata_props}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis.constants import MAX_FOLDED
 from companionforge_rewrite.analysis.operators.inferred import MAX_SHOWN
 from companionforge_rewrite.analysis.operators.site import Tensor
-from companionforge_rewrite.engine.functions import inline_all
+from companionforge_rewrite.engine.functions import inline
 from companionforge_rewrite.graphs import check_wiring, reads, subgraphs
 
 _FUNCTION = "companionforge.function"
@@ -28,11 +29,8 @@ class Survey:
     def __init__(self, model: ir.Model, dims: Mapping[str, int]) -> None:
         check_wiring(model.graph)
         self.original, self.model = model, model.clone()
-        for function in self.model.functions.values():
-            for node in function.all_nodes():
-                node.metadata_props[_FUNCTION] = function.name
         if model.functions:
-            inline_all(self.model)
+            _inline(self.model)
         self.graph, self.dims = self.model.graph, dims
         self.opsets = {domain_of(d): version for d, version in self.graph.opset_imports.items()}
         self.nodes = list(self.graph.all_nodes())
@@ -152,6 +150,31 @@ class Survey:
             elif start is None or shape != facts.shape(start):
                 shape = None
             facts.declare(value, Tensor(result.dtype, shape))
+
+
+def _inline(model: ir.Model) -> None:
+    """Put each function's nodes in place of its calls, named as in `function#call/node`."""
+    names: dict[ir.Function, list[tuple[ir.Node | ir.Value, str]]] = {}
+    calls: Counter[ir.Function] = Counter()
+    for function in model.functions.values():
+        # ONNX lets a function import another version only if its ops are the same in both.
+        function.opset_imports.update(model.opset_imports)
+        names[function] = []
+        for node in function.all_nodes():
+            node.metadata_props[_FUNCTION] = function.name
+            names[function] += [
+                (node, node_name(node)),
+                *((v, v.name) for v in node.outputs if v.name),
+            ]
+
+    def rename(function: ir.Function) -> bool:
+        """Left to find free names itself, the inliner takes quadratic time."""
+        calls[function] += 1
+        for part, name in names[function]:
+            part.name = f"{function.name}#{calls[function]}/{name}"
+        return True
+
+    inline(model, rename)
 
 
 def gathered_by_loop(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:

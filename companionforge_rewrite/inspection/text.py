@@ -138,8 +138,7 @@ def _figure(memory: Memory) -> str:
 def _findings(findings: Iterable[Finding], most: int | None) -> Iterator[str]:
     groups: dict[tuple[str, str], list[str]] = {}
     for each in findings:
-        place = each.node + f" (in {each.function})" * bool(each.function)
-        groups.setdefault((each.op, each.reason), []).append(place)
+        groups.setdefault((each.op, each.reason), []).append(each.node)
     for (op, reason), nodes in groups.items():
         yield f"  {op}: {reason}" if op else f"  {reason}"
         if op:
