@@ -15,7 +15,10 @@ def test_generated_pages_are_current():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/pytorch.md", "docs/triton.md", "docs/usage.md", "docs/writing-rules.md"],
+    [
+        "README.md",
+        *(f"docs/{n}.md" for n in ("inspect", "pytorch", "triton", "usage", "writing-rules")),
+    ],
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
     shutil.copy(TESTDATA / "demo/block.onnx", tmp_path / "model.onnx")
