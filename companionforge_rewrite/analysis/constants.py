@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite.analysis.operators.inferred import standalone
 from companionforge_rewrite.analysis.terms import Expr, Index, total
-from companionforge_rewrite.analysis.transform import number
+from companionforge_rewrite.analysis.transform import contents, number
 
 # Folding stops at this many elements, so that a small file cannot ask for a large tensor.
 MAX_FOLDED = 2**16
@@ -29,7 +29,7 @@ def closed_form(value: ir.Value) -> Callable[[Index], Expr] | None:
     tensor = value.const_value
     if tensor is None or tensor.size == 0 or tensor.dtype == ir.DataType.STRING:
         return None
-    array: npt.NDArray[Any] = tensor.numpy()
+    array = contents(value)
     if array.dtype.kind == "c":
         return None
     first: Any = array.flat[0]

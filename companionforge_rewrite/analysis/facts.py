@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
+from onnxscript.rewriter._basics import MatchFailureError
 
 from companionforge_rewrite.analysis import constants
 from companionforge_rewrite.analysis.algebra import variable
@@ -37,7 +38,7 @@ from companionforge_rewrite.analysis.terms import (
     find,
     product,
 )
-from companionforge_rewrite.analysis.transform import load, transform
+from companionforge_rewrite.analysis.transform import contents, load, transform
 from companionforge_rewrite.graphs import ancestors, reads
 from companionforge_rewrite.registry import DOMAIN
 
@@ -64,6 +65,7 @@ class Facts:
 
     def __init__(self, graph: ir.Graph) -> None:
         self.opsets = dict(graph.opset_imports)
+        self.op_types: set[str] = set()  # of all the nodes so far
         self.sizes = Sizes(graph, on_change=self.forget)
         self._tensors: dict[ir.Value, Tensor] = {}
         self._sources: dict[ir.Value, Source] = {}
@@ -89,10 +91,10 @@ class Facts:
         if (tensor := value.const_value) is not None:
             self.declare(value, Tensor(tensor.dtype, tuple(tensor.shape.numpy())), Source.CONSTANTS)
             if tensor.dtype.is_integer() and 1 < tensor.size <= constants.MAX_FOLDED:
-                array = tensor.numpy()
+                array = contents(value)
                 value.meta["bounds"] = int(array.min()), int(array.max())
-                contents = (tensor.dtype, array.shape, array.tobytes())
-                self._twins[value] = self._by_contents.setdefault(contents, value)
+                signature = (tensor.dtype, array.shape, array.tobytes())
+                self._twins[value] = self._by_contents.setdefault(signature, value)
         else:
             self.declare(value, inferred.declared(self.sizes, value))
 
@@ -100,6 +102,7 @@ class Facts:
         """Learn of a node whose inputs are known."""
         if node.outputs and node.outputs[0] in self._tensors:
             return
+        self.op_types.add(node.op_type)
         if node.op_type == "Constant" and (tensor := _constant_of(node)) is not None:
             node.outputs[0].const_value = tensor
             self.add_input(node.outputs[0])
@@ -278,6 +281,19 @@ class Facts:
             return result
         return self._memory[key]  # type: ignore[no-any-return]
 
+    def remember_outcome(self, key: Hashable, prove: Callable[[], T]) -> T:
+        """As `remember`, for a proof that may fail. The failure is then raised each time."""
+
+        def outcome() -> T | MatchFailureError:
+            try:
+                return prove()
+            except MatchFailureError as failure:
+                return failure
+
+        if isinstance(found := self.remember(key, outcome), MatchFailureError):
+            raise found.with_traceback(None)
+        return found
+
     def _count(self, value: ir.Value) -> float:
         shape = self.shape(value)
         sizes = [size for size in shape or () if isinstance(size, int)]
@@ -297,7 +313,7 @@ class Facts:
         if not self.is_static(value) or value.dtype is None or self._count(value) > most:
             return None
         if value.const_value is not None:
-            return value.const_value.numpy()
+            return contents(value)
         axes = self.axes(value) or ()
         if (items := self.items(value)) is not None:
             if any(isinstance(item, Term) for item in items):
@@ -383,4 +399,6 @@ class Facts:
 def _constant_of(node: ir.Node) -> ir.TensorProtocol | None:
     if any(a.is_ref() or a.name == "sparse_value" for a in node.attributes.values()):
         return None
+    if (attribute := node.attributes.get("value")) and attribute.type == ir.AttributeType.TENSOR:
+        return attribute.value  # type: ignore[no-any-return]  # many times faster than the general way
     return ir.convenience.get_const_tensor(node.outputs[0])

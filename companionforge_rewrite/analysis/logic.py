@@ -116,6 +116,8 @@ def never_negative(expr: Expr) -> bool:
     if low >= 0 or high < 0:
         return low >= 0
     # Put each subtracted position at its last value, which cancels against the size it is below.
+    if not any(count < 0 and f.limit() is not None for m, count in monomials(expr) for f in m):
+        return False
     worst = []
     for monomial, coefficient in monomials(expr):
         factors: Iterable[Expr] = monomial

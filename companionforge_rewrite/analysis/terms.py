@@ -8,6 +8,7 @@ Conditions are integers that are 0 or 1. Build terms with `+`, `-`, `*` and the 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ Monomial: TypeAlias = "tuple[Term, ...]"
 Bounds: TypeAlias = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 MAX_SIZE = 2**30
+_NONE: frozenset[Any] = frozenset()
 
 T = TypeVar("T", bound="Term")
 
@@ -58,16 +60,16 @@ class Term(metaclass=_Interned):
     def __init__(self, args: tuple[Any, ...], serial: int) -> None:
         self.__dict__.update(zip(self.__match_args__, args, strict=True))
         self.args, self.serial = args, serial
-        self.children: tuple[Term, ...] = tuple(_terms_in(args))
+        self.children: tuple[Term, ...] = tuple(_terms_in(args, []))
         self.variables: frozenset[Var] = self.free_variables()
         self.reads_data: bool = self.is_data() or any(c.reads_data for c in self.children)
         self.low, self.high = self.bounds()
 
     def free_variables(self) -> frozenset[Var]:
-        return frozenset().union(*(child.variables for child in self.children))
+        return _NONE.union(*[child.variables for child in self.children])
 
     def is_data(self) -> bool:
-        return any(isinstance(arg, Table | Selection) for arg in self.args)
+        return bool(self.args) and isinstance(self.args[0], (Table, Selection))
 
     def bounds(self) -> Bounds:
         return UNBOUNDED
@@ -84,8 +86,11 @@ class Term(metaclass=_Interned):
     __radd__ = __add__
 
     def __mul__(self, other: Expr) -> Expr:
-        if isinstance(other, int) and other == 1:
-            return self
+        if type(other) is int:
+            if other in (0, 1):
+                return self if other else 0
+            scaled = tuple([(monomial, count * other) for monomial, count in monomials(self)])
+            return Poly(scaled) if len(scaled) > 1 else polynomial(dict(scaled))
         products: dict[Monomial, int] = {}
         for left, a in monomials(self):
             for right, b in monomials(other):
@@ -109,12 +114,13 @@ class Term(metaclass=_Interned):
         return f"{type(self).__name__}({', '.join(map(str, fields))})"
 
 
-def _terms_in(args: tuple[Any, ...]) -> Iterator[Term]:
+def _terms_in(args: tuple[Any, ...], found: list[Term]) -> list[Term]:
     for arg in args:
-        if isinstance(arg, Term):
-            yield arg
-        elif isinstance(arg, tuple):
-            yield from _terms_in(arg)
+        if type(arg) is tuple:
+            _terms_in(arg, found)
+        elif type(type(arg)) is _Interned:
+            found.append(arg)
+    return found
 
 
 def _serial(term: Term) -> int:
@@ -397,6 +403,7 @@ class Unsorted(Term):
         return self.order.meta.get("limit")
 
 
+@functools.cache
 def dtype_bounds(dtype: ir.DataType | None) -> Bounds:
     if dtype == ir.DataType.BOOL:
         return 0, 1
@@ -432,11 +439,11 @@ def find(kind: type[T], *exprs: Expr) -> list[T]:
 
 def monomials(expr: Expr) -> tuple[tuple[Monomial, int], ...]:
     """An integer expression as products and their coefficients. The constant's product is `()`."""
-    if isinstance(expr, Poly):
+    if type(expr) is Poly:
         return expr.summands
-    if isinstance(expr, Term):
-        return (((expr,), 1),)
-    return (((), int(expr)),) if expr else ()
+    if type(expr) is int or not isinstance(expr, Term):
+        return (((), int(expr)),) if expr else ()
+    return (((expr,), 1),)
 
 
 def polynomial(coefficients: dict[Monomial, int]) -> Expr:

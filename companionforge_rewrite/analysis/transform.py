@@ -6,15 +6,28 @@ import functools
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
+import numpy.typing as npt
+
 from companionforge_rewrite.analysis import algebra, logic
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.terms import Expr, Term
+
+_MOST_KEPT = 1024
+
+
+def contents(value: Any) -> npt.NDArray[Any]:
+    """Of a constant. Decoding is slow, so small ones are kept."""
+    if (array := value.meta.get("contents")) is None:
+        array = value.const_value.numpy()
+        if array.size <= _MOST_KEPT:
+            value.meta["contents"] = array
+    return array  # type: ignore[no-any-return]
 
 
 def load(value: Any, index: t.Index) -> Expr:
     """One element of a value: a number, if both are constant."""
     if value.const_value is not None and not any(isinstance(digit, Term) for digit in index):
-        array = value.const_value.numpy()
+        array = contents(value)
         # An index is out of range only in the arm of a choice that is not taken.
         if all(0 <= digit < size for digit, size in zip(index, array.shape, strict=True)):  # type: ignore[operator]
             return number(array[index])
@@ -74,11 +87,14 @@ def transform(
                 if isinstance(arm, Term):
                     yield arm
                 return done[arm] if isinstance(arm, Term) else arm
-        yield from term.children
-        if any(done[child] is not child for child in term.children):
-            rebuilt = _BUILDERS.get(type(term), type(term))(*_replaced(term.args, done))
-        else:
-            rebuilt = term
+        for child in term.children:
+            if child not in done:
+                yield child
+        rebuilt: Expr = term
+        for child in term.children:
+            if done[child] is not child:
+                rebuilt = _BUILDERS.get(type(term), type(term))(*_replaced(term.args, done))
+                break
         replacement = step(rebuilt) if step and isinstance(rebuilt, Term) else None
         if not isinstance(replacement, Term):
             return rebuilt if replacement is None else replacement
@@ -108,8 +124,14 @@ def transform(
 
 def _replaced(args: tuple[Any, ...], done: Mapping[Term, Expr]) -> tuple[Any, ...]:
     return tuple(
-        done[arg] if isinstance(arg, Term) else _replaced(arg, done) if type(arg) is tuple else arg
-        for arg in args
+        [
+            _replaced(arg, done)
+            if type(arg) is tuple
+            else done[arg]
+            if isinstance(arg, Term)
+            else arg
+            for arg in args
+        ]
     )
 
 

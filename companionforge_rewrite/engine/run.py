@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 from onnxscript.rewriter import MatchingTracer, RewriteRule
@@ -29,6 +31,19 @@ from companionforge_rewrite.report import Combination, Layer, Miss, Report
 MIN_OPSET = 13
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Nearly all that a run makes lasts to its end, and scanning that would take a third longer."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def run_rules(
     model: ir.Model,
     rules: Iterable[RewriteRule],

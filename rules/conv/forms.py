@@ -14,24 +14,11 @@ from companionforge_rewrite.analysis.operators.sorts import KEYS, unique_behind
 from ..lookup.coords import on_some_coords
 from ..lookup.grid import limits
 from ..lookup.keys import key_arguments, searches_of
-from ..lookup.offsets import Neighbourhood, grid_and_taps, prove_offsets
+from ..lookup.offsets import grid_and_probes, prove_offsets, taps_of
 from ..lookup.strides import striding_of
 from .fusing import by_tap, checked_neighbours, rows_with_keys, tap_sum_pattern
 from .kernel import Kernel, kernel_weight
 from .strided import fuse_strided
-from .taps import Neighbours
-
-
-def _prove(facts: Facts, neighbours: Neighbours) -> Neighbourhood | MatchFailureError:
-    row, runs = neighbours.out_row, neighbours.runs
-    try:
-        return on_some_coords(
-            facts,
-            [part for run in runs for part in (run.present, run.row)],
-            lambda coords: prove_offsets(facts, row, runs, coords, always_run=True),
-        )
-    except MatchFailureError as failure:
-        return failure
 
 
 @rule("conv.coordinate", Stage.FUSE, tap_sum_pattern)
@@ -40,24 +27,29 @@ def coordinate(
 ) -> ir.Value:
     """A TapSum whose taps provably read the voxels at fixed offsets takes the coords alone."""
     neighbours, facts = checked_neighbours(out, features, weight, bias), Facts.of(out)
+    row, runs = neighbours.out_row, neighbours.runs
     # Layers that share a table share the proof, or the reason that there is none.
-    lookups = (neighbours.out_row, *((run.present, run.row, run.rows) for run in neighbours.runs))
-    proof = facts.remember(lookups, lambda: _prove(facts, neighbours))
-    if isinstance(proof, MatchFailureError):
-        raise proof
+    proof = facts.remember_outcome(
+        (row, *((run.present, run.row, run.rows) for run in runs)),
+        lambda: on_some_coords(
+            facts,
+            [part for run in runs for part in (run.present, run.row)],
+            lambda coords: prove_offsets(facts, row, runs, coords, always_run=True),
+        ),
+    )
     glue, kernel, coords = (
         Glue(facts, features),
         Kernel.of(proof.offsets),
         facts.current(proof.coords),
     )
-    check_shape({}, coords, ["rows", len(proof.grid.box)])
+    check_shape({}, coords, ["rows", len(proof.box)])
     return ops.sparse_conv3d(
-        rows_with_keys(glue, features, proof.grid.table),
+        rows_with_keys(glue, features, proof.table),
         kernel_weight(glue, weight, kernel),
         bias,
         coords=coords,
         **kernel.attributes,
-        **limits(proof.grid.box),
+        **limits(proof.box),
     )
 
 
@@ -73,9 +65,9 @@ def strided(
     if unique is None or facts.shape(keys[0].value) != (row.extent,):
         return None
     striding = striding_of(facts, unique)
-    grid, taps = grid_and_taps(facts, row, runs, striding.coords)
+    grid, traced = grid_and_probes(facts, row, runs, striding.coords)
     sites = striding.sites(grid.box, row)
-    offsets = [grid.offset(sites, *tap) for tap in taps]
+    offsets = [grid.offset(sites, *tap) for tap in taps_of(runs, traced)]
     if set(offsets) != set(striding.offsets):
         raise MatchFailureError("the sites are made by other taps than those that are summed")
     glue = Glue(facts, features)

@@ -122,6 +122,11 @@ class Grid:
             raise MatchFailureError("the key does not take in each column of the coords once")
         self._set_box(tuple(overlap(span, WIDEST) for _, span in sorted(dict(spans).items())))
 
+    @property
+    def premises(self) -> tuple[Any, ...]:
+        """All that its proofs rest on."""
+        return self.table, self.table.grid, self._row, self._columns, self._keys, self.box
+
     def _set_box(self, box: Box) -> None:
         if not all(box):
             raise NotCoordsError("the key's strides leave no room for a grid")

@@ -10,10 +10,11 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
+from companionforge_rewrite.analysis.outlines import outline
 from companionforge_rewrite.analysis.terms import Index
 
 from .cells import spatial
-from .grid import Grid
+from .grid import Box, Grid
 from .probes import Probes, trace_probes
 
 Offset = tuple[int, ...]
@@ -22,19 +23,23 @@ Offset = tuple[int, ...]
 @dataclass(frozen=True)
 class Neighbourhood:
     coords: ir.Value
-    grid: Grid
+    table: t.Table
+    box: Box
     offsets: list[Offset]
 
 
-def grid_and_taps(
+def grid_and_probes(
     facts: Facts, row: t.Var, runs: Sequence[Probes], coords: ir.Value
 ) -> tuple[Grid, list[Index]]:
-    """The grid that is searched, and each tap's condition and row in terms of `coords`."""
+    """The grid that is searched, and each run's condition and row in terms of `coords`."""
     table, traced = trace_probes(facts, runs, coords)
     if table.reach is not None:
         raise MatchFailureError("the search covers only so many rows, which the keyed form records")
-    grid = Grid(facts, table, coords, row)
-    return grid, [tap for run, probe in zip(runs, traced, strict=True) for tap in run.each(*probe)]
+    return Grid(facts, table, coords, row), traced
+
+
+def taps_of(runs: Sequence[Probes], traced: list[Index]) -> list[Index]:
+    return [tap for run, probe in zip(runs, traced, strict=True) for tap in run.each(*probe)]
 
 
 def prove_offsets(
@@ -43,10 +48,16 @@ def prove_offsets(
     """`always_run` says that the original makes every probe for every row."""
     if (facts.shape(coords) or ())[0] != row.extent:
         raise MatchFailureError("the output rows are not the voxels that are searched", coords)
-    grid, taps = grid_and_taps(facts, row, runs, coords)
-    for present, _ in taps if always_run else ():
-        grid.exclude_failures(present)
-    return Neighbourhood(coords, grid, [grid.offset(grid.voxels, *tap) for tap in taps])
+    grid, traced = grid_and_probes(facts, row, runs, coords)
+
+    def prove() -> tuple[Box, list[Offset]]:
+        taps = taps_of(runs, traced)
+        for present, _ in taps if always_run else ():
+            grid.exclude_failures(present)
+        return grid.box, [grid.offset(grid.voxels, *tap) for tap in taps]
+
+    claim = outline(grid.premises, [run.tap for run in runs], traced, always_run)
+    return Neighbourhood(coords, grid.table, *facts.remember_outcome(claim, prove))
 
 
 def without_batch(

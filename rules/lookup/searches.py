@@ -117,6 +117,11 @@ def _lift(
     )
 
 
+def _may_be_a_search(facts: Facts, out: ir.Value) -> bool:
+    has_sorted_keys = not facts.op_types.isdisjoint(("TopK", "Unique"))
+    return has_sorted_keys and out.dtype in INTEGERS and not facts.is_static(out)
+
+
 def _steps_of(facts: Facts, *elements: Expr) -> list[Expr]:
     definitions = (facts.definition(e) if isinstance(e, t.Load) else None for e in elements)
     return [_up_to_choices(facts, definition or 0) for definition in definitions]
@@ -127,7 +132,7 @@ def by_bits(op: Any, out: ir.Value) -> ir.Value | None:
     """Steps of halving powers of two, each taken if its key is not past the one wanted, search."""
     facts = Facts.of(out)
     axes = facts.axes(out)
-    if axes is None or out.dtype not in INTEGERS or facts.is_static(out):
+    if axes is None or not _may_be_a_search(facts, out):
         return None
     place: Expr = t.Load(out, axes)
     tests: list[_Test] = []
@@ -162,7 +167,7 @@ def by_halves(op: Any, out: ir.Value) -> ir.Value | None:
     """Halving the range from a low to a high end, by the key in the middle, is a search."""
     facts = Facts.of(out)
     axes = facts.axes(out)
-    if axes is None or out.dtype not in INTEGERS or facts.is_static(out):
+    if axes is None or not _may_be_a_search(facts, out):
         return None
     start, half = t.Var("start", t.MAX_SIZE), t.Var("half", t.MAX_SIZE)
     gaps = (0, 2 * half + 1, 2 * half + 2)  # every gap, in forms that halve exactly

@@ -46,7 +46,7 @@ def coordinate(op: Any, out: ir.Value, flags: ir.Value) -> ir.Value:
     batch_column, offsets = without_batch(proof.offsets)
     rings = [step for offset in offsets for step in offset]
     voxels = {"coords": facts.current(quads.coords), "batch_column": batch_column}
-    return _fuse(Glue(facts), out, flags, rings=rings, **voxels, **limits(proof.grid.box))
+    return _fuse(Glue(facts), out, flags, rings=rings, **voxels, **limits(proof.box))
 
 
 @rule("mesh.dual.keyed", Stage.FUSE, _dual_quads)

@@ -184,7 +184,7 @@ def test_layers_that_share_a_table_all_fuse_around_a_residual():
     first = s.one_product(g, s.masked_rows(g, feats, table), out=4)
     second = s.one_product(g, s.masked_rows(g, g.Relu(first), table), out=4)
     fused, _ = fuse(g.model(g.Add(second, first)), FEEDS)
-    assert op_types(fused) == ["SparseConv3D", "SparseConv3D"]
+    assert op_types(fused) == ["SparseConv3D", "Relu", "SparseConv3D"]
 
 
 def test_taps_that_accumulate_onto_a_residual():
