@@ -28,7 +28,7 @@ def shell(count: int) -> tuple[npt.NDArray[np.int32], int]:
     side = 2 * int(radius) + 4
     x, y, z = np.ogrid[:side, :side, :side]
     distance = np.sqrt(sum((axis - side / 2) ** 2 for axis in (x, y, z)))
-    return np.argwhere(np.abs(distance - radius)[None] < 1).astype(np.int32), side
+    return np.argwhere(np.abs(distance - radius)[None] < 1).astype(np.int32, order="C"), side
 
 
 def keys_of(coords: Tensor, side: int) -> Tensor:
@@ -57,9 +57,10 @@ def checked_lookup(coords: Tensor, side: int) -> Tensor:
 class Conv(nn.Module):
     """One gather, in which -1 wraps round to a row of zeros, and one GEMM."""
 
-    def __init__(self, channels: int, lookup=None, side: int = 0) -> None:
+    def __init__(self, channels: int, lookup=None, side: int = 0, out_channels: int = 0) -> None:
         super().__init__()
-        self.lookup, self.side, self.linear = lookup, side, nn.Linear(27 * channels, channels)
+        self.lookup, self.side = lookup, side
+        self.linear = nn.Linear(27 * channels, out_channels or channels)
 
     def forward(self, feats: Tensor, indices: Tensor) -> Tensor:
         table = self.lookup(indices, self.side) if self.lookup else indices

@@ -1,17 +1,15 @@
-"""Layers that change the set of voxels, and meshing, in plain PyTorch."""
+"""Layers that change the set of voxels, in plain PyTorch."""
 
 from __future__ import annotations
 
 import itertools
 
 import torch
-from layers import OFFSETS, keys_of, row_grid
+from layers import OFFSETS, Conv, checked_lookup, keys_of, row_grid
 from torch import Tensor, nn
 
 HALVE = torch.tensor([1, 2, 2, 2])
 CORNERS = torch.tensor([(0, *step) for step in itertools.product((0, 1), repeat=3)])
-X, Y, Z = torch.eye(4, dtype=torch.long)[1:]
-RINGS = torch.stack([torch.stack([0 * u, u, u + v, v]) for u, v in ((Y, Z), (Z, X), (X, Y))])
 
 
 def summed(rows: Tensor, groups: Tensor, count: int) -> Tensor:
@@ -62,8 +60,10 @@ class StridedConv(OnGrid):
         return summed(products[rows, taps], targets, keys.shape[0])
 
 
-class DualGrid(OnGrid):
-    def forward(self, flags: Tensor, coords: Tensor) -> Tensor:
-        keys = keys_of(coords, self.side + 1)
-        rings = row_grid(keys, self.side + 1)[keys[:, None, None] + keys_of(RINGS, self.side + 1)]
-        return rings[flags & (rings >= 0).all(-1)][:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3)
+class SubdivideThenConv(OnGrid):
+    def __init__(self, side: int, channels: int, out_channels: int) -> None:
+        super().__init__(side)
+        self.conv = Conv(channels, checked_lookup, 2 * side, out_channels)
+
+    def forward(self, feats: Tensor, coords: Tensor) -> Tensor:
+        return self.conv(*Subdivide()(feats, coords))

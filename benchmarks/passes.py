@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
 
 import companionforge_rewrite as cf
 
@@ -26,6 +27,7 @@ def chain(length: int) -> ir.Model:
             values.update(zip(node.outputs, copy.outputs, strict=True))
         graph.outputs[0] = last = values[block.outputs[0]]
         last.type, last.shape = block.outputs[0].type, block.outputs[0].shape
+    NameFixPass()(model)
     return model
 
 
