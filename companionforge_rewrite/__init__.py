@@ -4,6 +4,7 @@ from onnxscript.rewriter._basics import MatchFailureError
 
 from companionforge_rewrite import helpers, ops
 from companionforge_rewrite.api import FusionPass, apply_fusion_rules, optimize, optimize_file
+from companionforge_rewrite.diffing import Diff, assert_same_graph, diff, snapshot
 from companionforge_rewrite.engine.rule import (
     Stage,
     StagedRule,
@@ -21,6 +22,7 @@ from companionforge_rewrite.errors import (
     ModelError,
     RuleError,
     RuntimeUnavailableError,
+    SnapshotError,
 )
 from companionforge_rewrite.packs import RulePack, builtin_rules
 from companionforge_rewrite.report import Layer, Miss, Report
@@ -31,6 +33,7 @@ __all__ = [
     "CheckError",
     "CompanionforgeError",
     "ContractError",
+    "Diff",
     "ExportError",
     "FusionPass",
     "InputError",
@@ -42,13 +45,16 @@ __all__ = [
     "RuleError",
     "RulePack",
     "RuntimeUnavailableError",
+    "SnapshotError",
     "Stage",
     "StagedRule",
     "any_node",
     "apply_fusion_rules",
+    "assert_same_graph",
     "builtin_rules",
     "check_shape",
     "create_session",
+    "diff",
     "helpers",
     "near_miss",
     "ops",
@@ -57,4 +63,5 @@ __all__ = [
     "register_kernels",
     "rule",
     "rule_per_op",
+    "snapshot",
 ]

@@ -9,6 +9,10 @@ class ModelError(CompanionforgeError, ValueError):
     """A model cannot be read or written."""
 
 
+class SnapshotError(ModelError):
+    """A snapshot is damaged, or cannot be read or written."""
+
+
 class ContractError(CompanionforgeError, ValueError):
     """A `com.companionforge` node breaks its op's contract, or the op is unknown."""
 

@@ -1,0 +1,92 @@
+"""Reading and comparing tensors a block at a time, so that their size does not matter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+BLOCK = 2**20  # elements; a multiple of 8, so that packed blocks start on a byte
+
+
+def blocks(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
+    """The elements in order, as flat arrays."""
+    starts = range(0, tensor.size, BLOCK)
+    if not isinstance(tensor, ir.ExternalTensor):
+        flat = tensor.numpy().reshape(tensor.size)
+        yield from (np.ascontiguousarray(flat[start : start + BLOCK]) for start in starts)
+        return
+    for start in starts:
+        # Mapped pages count as memory for as long as their mapping lives.
+        part = ir.ExternalTensor(
+            tensor.location,
+            (tensor.offset or 0) + start * tensor.dtype.bitwidth // 8,
+            None,
+            tensor.dtype,
+            shape=ir.Shape([min(BLOCK, tensor.size - start)]),
+            name=tensor.name or "",
+            base_dir=tensor.base_dir,
+        )
+        block = part.numpy().copy()
+        part.release()
+        yield block
+
+
+def bits_of(block: np.ndarray, dtype: ir.DataType) -> np.ndarray:
+    """Each element's bits. One of under 8 bits gets a byte to itself."""
+    if dtype.bitwidth < 8:
+        return block.view(np.uint8) & np.uint8(2**dtype.bitwidth - 1)
+    return block.view(f"u{block.itemsize}" if block.itemsize <= 8 else f"V{block.itemsize}")
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A value may move by `absolute + relative * abs(before)`."""
+
+    absolute: float
+    relative: float
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How two tensors of one type differ."""
+
+    count: int  # of the elements that do, beyond the tolerance
+    largest: float  # infinite where only one side is NaN
+    index: tuple[int, ...]  # of the largest
+
+
+def measure(
+    before: ir.TensorProtocol, after: ir.TensorProtocol, tolerance: Tolerance | None
+) -> Gap:
+    """Compare numbers. With no tolerance, any bit counts: the sign of a zero too."""
+    count, largest, place = 0, -1.0, 0
+    for number, (old, new) in enumerate(zip(blocks(before), blocks(after), strict=True)):
+        (where,) = np.nonzero(bits_of(old, before.dtype) != bits_of(new, after.dtype))
+        with np.errstate(all="ignore"):
+            distance, magnitude = _distance(old[where], new[where])
+            if tolerance is not None:
+                allowed = tolerance.absolute + tolerance.relative * magnitude
+                beyond = (distance > allowed) | np.isinf(distance)
+                where, distance = where[beyond], distance[beyond]
+        count += len(where)
+        if len(where) and distance.max() > largest:
+            largest, place = float(distance.max()), number * BLOCK + int(where[distance.argmax()])
+    index = np.unravel_index(place, before.shape.numpy()) if count else ()
+    return Gap(count, max(largest, 0.0), tuple(map(int, index)))
+
+
+def _distance(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`abs(new - old)` and `abs(old)`."""
+    wide = np.complex128 if old.dtype.kind == "c" else np.float64
+    first, second = old.astype(wide), new.astype(wide)
+    if old.dtype.kind in "iu":
+        # Large neighbours are one float64, and their signed difference may overflow.
+        high, low = np.maximum(old, new).astype(np.uint64), np.minimum(old, new).astype(np.uint64)
+        return (high - low).astype(np.float64), np.abs(first)
+    distance = np.abs(second - first)
+    distance[np.isnan(distance)] = np.inf
+    distance[np.isnan(first) & np.isnan(second)] = 0
+    return distance, np.abs(first)
