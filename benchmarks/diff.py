@@ -54,7 +54,9 @@ def write_model(path: Path, weights: int, shift: float) -> None:
 
 
 def weights(gibibytes: int) -> None:
-    print("\n| weights of each | values changed | CPU, s | peak, MB | result |\n" + "|---" * 5 + "|")
+    print(
+        "\n| weights of each | values changed | CPU, s | peak, MB | result |\n" + "|---" * 5 + "|"
+    )
     with tempfile.TemporaryDirectory() as folder:
         before, after = Path(folder, "before.onnx"), Path(folder, "after.onnx")
         write_model(before, 2 * gibibytes, 0)

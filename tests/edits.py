@@ -51,7 +51,11 @@ def disguised(model, random):
 def _store_constants_otherwise(graph, random):
     nodes, tensors = [], []
     for node in graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value" and random.random() < 0.5:
+        if (
+            node.op_type == "Constant"
+            and node.attribute[0].name == "value"
+            and random.random() < 0.5
+        ):
             tensors.append(node.attribute[0].t)
             tensors[-1].name = node.output[0]
         else:
@@ -93,7 +97,9 @@ def _slots(graph):
 
 def _edit_tensor(graph, random, edit):
     tensor = random.choice(_tensors(graph))
-    tensor.CopyFrom(numpy_helper.from_array(edit(numpy_helper.to_array(tensor).copy()), tensor.name))
+    tensor.CopyFrom(
+        numpy_helper.from_array(edit(numpy_helper.to_array(tensor).copy()), tensor.name)
+    )
 
 
 def change_op(graph, random):

@@ -72,23 +72,19 @@ def draw(
         graph.add_node(number, label="", shape="box", fixedsize=True, width=width, height=height)
     for node, number in numbers.items():
         graph.add_edges_from((numbers[s], number) for s in _sources(node) if s in numbers)
-    graph.layout("dot", args="-y")
+    graph.layout("dot")
 
     parts = [part for edge in graph.edges() for part in _arrow(edge.attr["pos"])]
     for node, number in numbers.items():
         x, y = _point(graph.get_node(number).attr["pos"])
         parts.append(_box(node, texts[node], x, y, is_marked=node in members))
-    width, height = (abs(float(size)) + 4 for size in _extent(graph.graph_attr["bb"]))
+    right, top = _point(graph.graph_attr["bb"])
+    width, height = right + 4, 4 - top
     left_out = len(marked) - len(core)
     return f"<p>{counted(left_out, 'earlier node')} not drawn</p>" * (left_out > 0) + (
-        f'<svg role="img" viewBox="-2 -2 {width:.0f} {height:.0f}" '
-        f'style="width:clamp({0.7 * width:.0f}px,100%,{width:.0f}px)">{"".join(parts)}</svg>'
+        f'<svg role="img" viewBox="-2 {top - 2:.0f} {width:.0f} {height:.0f}" '
+        f'width="{width:.0f}" style="min-width:{0.6 * width:.0f}px">{"".join(parts)}</svg>'
     )
-
-
-def _extent(box: str) -> tuple[float, float]:
-    left, top, right, bottom = map(float, box.split(","))
-    return right - left, bottom - top
 
 
 def _size(lines: list[str]) -> tuple[float, float]:
@@ -98,7 +94,7 @@ def _size(lines: list[str]) -> tuple[float, float]:
 
 def _point(text: str) -> tuple[float, float]:
     x, y = text.split(",")[-2:]
-    return float(x), float(y)
+    return float(x), -float(y)  # Graphviz's y points up
 
 
 def _arrow(spline: str) -> Iterator[str]:

@@ -27,7 +27,7 @@ class Traits(NamedTuple):
     label: int  # the node with its constants, short of the values of weights
     exact: int  # with those values
     cone: int  # `exact`, of it and of all that it depends on
-    sources: tuple[int, ...]  # the labels up to 1, 2, ... steps before it
+    sources: tuple[int, ...]  # the nodes up to 1, 2, ... steps before it, short of their constants
     readers: tuple[int, ...]  # and after it
 
 
@@ -84,7 +84,7 @@ class _Matcher:
     def _describe(self, nodes: list[Node]) -> dict[Node, Traits]:
         # Numbers, as the hashes of strings vary from run to run.
         number: dict[Hashable, int] = defaultdict(itertools.count().__next__)
-        label, exact, cone = {}, {}, dict[Node, int]()
+        bare, label, exact, cone = {}, {}, {}, dict[Node, int]()
         for node in nodes:
             self._readers[node] = []
             self._sources[node] = links = []
@@ -96,14 +96,15 @@ class _Matcher:
                     continue
                 constants.append((slot, type_in(source.op) if source.is_weight else source.op))
                 weights.append(source.op)
-            label[node] = number[node.label, *constants]
-            exact[node] = number[label[node], *weights]
+            bare[node] = number[node.label]
+            label[node] = number[bare[node], *constants]
+            exact[node] = number["exact", label[node], *weights]
             cone[node] = hash((exact[node], *[(link, cone[source]) for link, source in links]))
 
         def surroundings(links: dict[Node, list[Link]]) -> Iterator[tuple[int, ...]]:
             rings = [dict.fromkeys(nodes, 0)]
             for _ in range(REACH):
-                seen = {node: hash((label[node], ring)) for node, ring in rings[-1].items()}
+                seen = {node: hash((bare[node], ring)) for node, ring in rings[-1].items()}
                 rings.append(
                     {n: sum([hash((link, seen[far])) for link, far in links[n]]) for n in nodes}
                 )
@@ -190,8 +191,11 @@ class _Matcher:
 
     def _offer_neighbours(self, old: Node, new: Node) -> None:
         traits = self._traits
+        # Operands may have traded places.
+        olds, news = ([source for _, source in self._sources[node]] for node in (old, new))
+        alike = dict(_unique(olds, news, lambda node: traits[node].label))
         for slot, (first, _) in old.sources.items():
-            second = new.sources.get(slot, (None, 0))[0]
+            second = alike.get(first) or new.sources.get(slot, (None, 0))[0]
             if first in self._taken or first not in traits or second not in traits:
                 continue
             self._offer(first, second)
@@ -225,14 +229,18 @@ class _Matcher:
             return
         self._offered.add((old, new))
         alike = same_op + sum(a == b for a, b in zip(first[:3], second[:3], strict=True))
-        crossed = sum(
-            source in self._pairs and not corresponds((source, n), new.sources.get(s), self._pairs)
-            for s, (source, n) in old.sources.items()
-        )
+        crossed = self._crossed(old, new)
         score = 2 * alike + back + on - 2 * crossed
         is_likely = not crossed and (first.label == second.label or (back and on))
         queue = self._likely if is_likely or (same_op and on == REACH) else self._doubtful
         heapq.heappush(queue, (-score, len(self._offered), old, new))
+
+    def _crossed(self, old: Node, new: Node) -> int:
+        """How many operands are paired with something else already."""
+        return sum(
+            source in self._pairs and not corresponds((source, n), new.sources.get(s), self._pairs)
+            for s, (source, n) in old.sources.items()
+        )
 
     def _is_other_layer(self, old: Node, new: Node) -> bool:
         """Whether a pair would hide a lost fusion behind another op, or one gained elsewhere."""
@@ -246,10 +254,16 @@ class _Matcher:
         )
 
     def _unpair_glue(self) -> None:
-        """A Reshape that a fusion brought is part of it, and no edit of one that it replaced."""
+        """The nodes that come and go with a fusion belong to it, even if some look alike."""
+        trained: set[Node] = set()
+        for node in self._traits:
+            if node.is_fused or any(s.is_weight or s in trained for s, _ in node.sources.values()):
+                trained.add(node)
         unlike = {}
         for old, new in self._pairs.items():
-            if old.kind is Kind.OP and self._traits[old].label != self._traits[new].label:
+            first, second = self._traits[old], self._traits[new]
+            is_glue = first.label != second.label or not trained.issuperset((old, new))
+            if old.kind is Kind.OP and first.cone != second.cone and is_glue:
                 unlike[old] = unlike[new] = (old, new)
         pending = [node for side in self._free() for node in side if node.is_fused]
         seen = set(pending)
@@ -258,6 +272,8 @@ class _Matcher:
             for _, near in (*self._sources[node], *self._readers[node]):
                 if near in unlike and near in self._taken and not near.is_fused:
                     self._unpair(*unlike[near])
+                    seen.update(unlike[near])
+                    pending += unlike[near]
                 if near not in seen and near not in self._taken:
                     seen.add(near)
                     pending.append(near)

@@ -26,11 +26,11 @@ summary { padding: .5rem .8rem; background: var(--shade); border-radius: 6px; cu
 summary b { color: var(--tone); margin-right: .5em }
 ul { margin: .5rem 0; font: 13px/1.6 ui-monospace, monospace }
 .sides { display: flex; flex-wrap: wrap }
-figure { flex: 1 1 320px; min-width: 0; margin: 0; padding: .4rem .8rem;
+figure { flex: 1 1 auto; min-width: 0; margin: 0; padding: .4rem .8rem;
   border-top: 1px solid var(--line) }
 figcaption, figure p { color: var(--faint); font-size: 13px }
 figure div { overflow: auto; text-align: center }
-svg { font: 12px ui-monospace, monospace; text-anchor: middle }
+svg { max-width: 100%; font: 12px ui-monospace, monospace; text-anchor: middle }
 rect { fill: var(--shade); stroke: var(--line) }
 text { fill: var(--faint) }
 path { fill: none; stroke: var(--faint) }
