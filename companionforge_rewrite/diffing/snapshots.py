@@ -33,7 +33,7 @@ _REFERENCE = re.compile(r"(\w+)(?:~([0-9]{1,9}))?(?::([0-9]{1,9}))?", re.ASCII)
 _FIELDS = {"id", "attributes", "inputs", "graphs", "scope", "outputs"}
 
 
-def _checksum(content: dict[str, Any]) -> str:
+def checksum(content: dict[str, Any]) -> str:
     """Of the content and not of its layout, which editors and formatters may change."""
     parts = [content["versions"], content["nodes"]]
     return spelling.digest([json.dumps(parts, sort_keys=True, separators=(",", ":")).encode()])
@@ -43,7 +43,7 @@ def dumps(outline: Outline) -> str:
     """JSON with a line for each node."""
     versions, entries = dict(sorted(outline.versions.items())), _entries(outline.nodes)
     head = {"format": FORMAT, "version": VERSION, "versions": versions}
-    head["checksum"] = _checksum({"versions": versions, "nodes": entries})
+    head["checksum"] = checksum({"versions": versions, "nodes": entries})
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
     nodes = ",\n".join(f"    {json.dumps(entry)}" for entry in entries)
     return "\n".join(["{", *lines, '  "nodes": [', nodes, "  ]", "}", ""])
@@ -144,7 +144,7 @@ def outline_from(content: Any) -> Outline:
             reader.add(entry)
         except SnapshotError as error:
             raise SnapshotError(f"in node {number}, {error}") from None
-    if _field(content, "checksum", str) != _checksum(content):
+    if _field(content, "checksum", str) != checksum(content):
         raise SnapshotError("its checksum is wrong, as after an edit or a merge: write it again")
     return Outline(versions, reader.nodes)
 
