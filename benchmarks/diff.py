@@ -73,7 +73,7 @@ def weights(gibibytes: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", type=int, nargs="*", default=[11, 105, 1050])
+    parser.add_argument("--blocks", type=int, nargs="*", default=[7, 70, 700])
     parser.add_argument("--gibibytes", type=int, default=2, help="it writes twice this to disk")
     arguments = parser.parse_args()
     if arguments.gibibytes:

@@ -97,6 +97,10 @@ def _real(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.kind is Kind.OP] or nodes
 
 
+def _weights(node: Node) -> tuple[str, ...]:
+    return tuple(source.op for source, _ in node.sources.values() if source.is_weight)
+
+
 def _subject(nodes: list[Node]) -> str:
     if functions := [f"'{n.op}'" for n in nodes if n.is_function_end and n.kind is Kind.RESULTS]:
         return f"function {', '.join(functions)}"
@@ -260,7 +264,12 @@ class _Comparison:
 
     def _region(self, region: Region) -> Change:
         olds, news = region.before, region.after
-        had, has = (Counter(node.op for node in side if node.is_fused) for side in (olds, news))
+        # Beside unfused layers, only its weights tell that a fused node is still the same layer.
+        by_weights = any(_weights(node) for node in (*olds, *news) if not node.is_fused)
+        had, has = (
+            Counter((node.op, by_weights and _weights(node)) for node in side if node.is_fused)
+            for side in (olds, news)
+        )
         if olds and news:
             kind, summary = ChangeKind.REPLACED, f"{_subject(olds)} became {_subject(news)}"
         else:

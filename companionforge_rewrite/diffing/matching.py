@@ -130,7 +130,7 @@ class _Matcher:
         sources = dict.fromkeys(source for node in old_nodes for _, source in self._sources[node])
         self._fresh = [(old, self._pairs[old]) for old in sources if old in self._pairs]
         self._grow(doubtful=True)
-        for old, new in [pair for pair in self._pairs.items() if self._is_other_layer(*pair)]:
+        for old, new in [pair for pair in self._pairs.items() if self._is_stray(*pair)]:
             self._unpair(old, new)
         self._unpair_glue()
         return self._pairs
@@ -242,30 +242,40 @@ class _Matcher:
             for s, (source, n) in old.sources.items()
         )
 
-    def _is_other_layer(self, old: Node, new: Node) -> bool:
-        """Whether a pair would hide a lost fusion behind another op, or one gained elsewhere."""
-        if not (old.is_fused or new.is_fused):
+    def _is_stray(self, old: Node, new: Node) -> bool:
+        """Whether a pair is two look-alikes in different places, or hides a lost fusion."""
+        if old.op != new.op:
+            return old.is_fused or new.is_fused
+        if old.kind is not Kind.OP or self._traits[old].cone == self._traits[new].cone:
+            return False
+        if corresponds(old.sources.get(FEATURES), new.sources.get(FEATURES), self._pairs):
             return False
         readers = {reader for _, reader in self._readers[new]}
-        return old.op != new.op or not (
-            self._traits[old].cone == self._traits[new].cone
-            or corresponds(old.sources.get(FEATURES), new.sources.get(FEATURES), self._pairs)
-            or any(self._pairs.get(reader) in readers for _, reader in self._readers[old])
-        )
+        if not readers or any(self._pairs.get(r) in readers for _, r in self._readers[old]):
+            return False
+        return old.is_fused or self._crossed(old, new) > 0
+
+    def _downstream(self, is_start: Callable[[Node, int], bool]) -> set[Node]:
+        found: set[Node] = set()
+        for node in self._traits:
+            if any(port[0] in found or is_start(*port) for port in node.sources.values()):
+                found.add(node)
+        return found
 
     def _unpair_glue(self) -> None:
         """The nodes that come and go with a fusion belong to it, even if some look alike."""
-        trained: set[Node] = set()
-        for node in self._traits:
-            if node.is_fused or any(s.is_weight or s in trained for s, _ in node.sources.values()):
-                trained.add(node)
+        pending = [node for side in self._free() for node in side if node.is_fused]
+        if not pending:
+            return
+        weighted = self._downstream(lambda source, _: source.is_weight)
+        featured = self._downstream(lambda source, output: source.is_fused and output == 0)
         unlike = {}
         for old, new in self._pairs.items():
             first, second = self._traits[old], self._traits[new]
-            is_glue = first.label != second.label or not trained.issuperset((old, new))
+            is_index_math = featured.isdisjoint((old, new)) and not weighted >= {old, new}
+            is_glue = first.label != second.label or is_index_math
             if old.kind is Kind.OP and first.cone != second.cone and is_glue:
                 unlike[old] = unlike[new] = (old, new)
-        pending = [node for side in self._free() for node in side if node.is_fused]
         seen = set(pending)
         while pending:
             node = pending.pop()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
@@ -44,7 +45,7 @@ def _constant_of(node: ir.Node) -> ir.TensorProtocol | None:
     if attribute.is_ref() or len(node.outputs) != 1:
         return None
     if attribute.name == "value" and attribute.type == ir.AttributeType.TENSOR:
-        return attribute.as_tensor()
+        return cast(ir.TensorProtocol, attribute.value)  # as_tensor's check costs 100 µs
     if (dtype := _CONSTANT_DTYPES.get(attribute.name.removesuffix("s"))) is None:
         return None
     values = np.array(attribute.value, dtype)

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-BLOCK = 2**20  # elements; a multiple of 8, so that packed blocks start on a byte
+BLOCK = 2**18  # elements; a multiple of 8, so that packed blocks start on a byte
 
 
 def blocks(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
     """The elements in order, as flat arrays."""
-    starts = range(0, tensor.size, BLOCK)
+    size = tensor.size
+    starts = range(0, size, BLOCK)
     if not isinstance(tensor, ir.ExternalTensor):
-        flat = tensor.numpy().reshape(tensor.size)
+        flat = tensor.numpy().reshape(size)
         yield from (np.ascontiguousarray(flat[start : start + BLOCK]) for start in starts)
         return
     for start in starts:
@@ -25,7 +26,7 @@ def blocks(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
             (tensor.offset or 0) + start * tensor.dtype.bitwidth // 8,
             None,
             tensor.dtype,
-            shape=ir.Shape([min(BLOCK, tensor.size - start)]),
+            shape=ir.Shape([min(BLOCK, size - start)]),
             name=tensor.name or "",
             base_dir=tensor.base_dir,
         )
@@ -64,29 +65,35 @@ def measure(
     """Compare numbers. With no tolerance, any bit counts: the sign of a zero too."""
     count, largest, place = 0, -1.0, 0
     for number, (old, new) in enumerate(zip(blocks(before), blocks(after), strict=True)):
-        (where,) = np.nonzero(bits_of(old, before.dtype) != bits_of(new, after.dtype))
+        differs = bits_of(old, before.dtype) != bits_of(new, after.dtype)
+        if not differs.any():
+            continue
         with np.errstate(all="ignore"):
-            distance, magnitude = _distance(old[where], new[where])
+            distance = _distance(old, new)
             if tolerance is not None:
-                allowed = tolerance.absolute + tolerance.relative * magnitude
-                beyond = (distance > allowed) | np.isinf(distance)
-                where, distance = where[beyond], distance[beyond]
-        count += len(where)
-        if len(where) and distance.max() > largest:
-            largest, place = float(distance.max()), number * BLOCK + int(where[distance.argmax()])
+                allowed = tolerance.absolute + tolerance.relative * np.abs(_wide(old))
+                differs &= (distance > allowed) | np.isinf(distance)
+        count += int(np.count_nonzero(differs))
+        distance[~differs] = -1
+        if distance[worst := int(distance.argmax())] > largest:
+            largest, place = float(distance[worst]), number * BLOCK + worst
     index = np.unravel_index(place, before.shape.numpy()) if count else ()
     return Gap(count, max(largest, 0.0), tuple(map(int, index)))
 
 
-def _distance(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`abs(new - old)` and `abs(old)`."""
-    wide = np.complex128 if old.dtype.kind == "c" else np.float64
-    first, second = old.astype(wide), new.astype(wide)
+def _wide(block: np.ndarray) -> np.ndarray:
+    return block.astype(np.complex128 if block.dtype.kind == "c" else np.float64)
+
+
+def _distance(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     if old.dtype.kind in "iu":
         # Large neighbours are one float64, and their signed difference may overflow.
-        high, low = np.maximum(old, new).astype(np.uint64), np.minimum(old, new).astype(np.uint64)
-        return (high - low).astype(np.float64), np.abs(first)
-    distance = np.abs(second - first)
-    distance[np.isnan(distance)] = np.inf
-    distance[np.isnan(first) & np.isnan(second)] = 0
-    return distance, np.abs(first)
+        return _wide(
+            np.maximum(old, new).astype(np.uint64) - np.minimum(old, new).astype(np.uint64)
+        )
+    first, second = _wide(old), _wide(new)
+    distance: np.ndarray = np.abs(second - first)
+    if (undefined := np.isnan(distance)).any():
+        distance[undefined] = np.inf
+        distance[np.isnan(first) & np.isnan(second)] = 0
+    return distance

@@ -344,6 +344,13 @@ def test_a_fusion_gained_elsewhere_does_not_hide_a_lost_one():
     assert result.counts == {"lost_fusion": 1, "fusion": 1}
 
 
+def test_nor_does_one_gained_right_next_to_it():
+    ours, body = "com.companionforge.SparseConv3D", "a = {}(x, v) y = {}(a, w)"
+    weights = "float[1] v = {1}, float[1] w = {2}"
+    result = cf.diff(*bodies(body.format(ours, "Mul"), body.format("Mul", ours), extra=weights))
+    assert result.fails("lost-fusions")
+
+
 def test_retraining_changes_weights_alone(block):
     retrained = ir.from_proto(block[1])
     for value in retrained.graph.initializers.values():

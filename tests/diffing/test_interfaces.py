@@ -126,7 +126,8 @@ def test_diffing_imports_nothing_heavy():
     """The package's own `__init__` is left out, since it also offers the optimiser."""
     code = f"""
         import sys, types
-        sys.modules["companionforge_rewrite"] = package = types.ModuleType("package")
+        package = types.ModuleType("companionforge_rewrite")
+        sys.modules[package.__name__] = package
         package.__path__ = {list(cf.__path__)}
         from companionforge_rewrite.diffing import diff
         diff("fused.onnx", "model.onnx").to_markdown()
