@@ -58,7 +58,13 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
             raise ModelError("it has sparse initializers, which this release cannot keep")
         graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
     try:
-        return ir.from_proto(proto)
+        model = ir.from_proto(proto)
+        # onnx-ir keeps one type for a value that is declared twice, as an input and as an output.
+        model.meta["interface"] = [
+            ir.serde.deserialize_value_info_proto(info, None)
+            for info in (*proto.graph.input, *proto.graph.output)
+        ]
+        return model
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:

@@ -13,6 +13,7 @@ from companionforge_rewrite.diffing.result import clipped, counted
 from companionforge_rewrite.report import printable
 
 MAX_MARKED = 50
+MAX_LABELLED = 9  # beyond which a box shows its op alone, and the rest on hovering
 MAX_NEIGHBOURS = 12
 MAX_LINES = 5
 MAX_CHARACTERS = 30
@@ -65,7 +66,7 @@ def draw(
     numbers = {node: number for number, node in enumerate(shown)}
     texts = {}
     for node, number in numbers.items():
-        lines = _lines(node, in_full=node in members) if len(core) < 10 else [node.title]
+        lines = _lines(node, in_full=node in members) if len(core) <= MAX_LABELLED else [node.title]
         lines[MAX_LINES - 1 :] = ["..."] if len(lines) > MAX_LINES else lines[MAX_LINES - 1 :]
         texts[node] = [clipped(line, MAX_CHARACTERS) for line in lines]
         width, height = (size / POINTS_PER_INCH for size in _size(texts[node]))

@@ -27,7 +27,8 @@ _CONSTANT_DTYPES = {"value_float": np.float32, "value_int": np.int64, "value_str
 def outline_of(model: ir.Model) -> Outline:
     """Flatten a model. Its nodes may be in any order, and stay so."""
     reader = _Reader()
-    reader.add_main(model.graph)
+    graph = model.graph
+    reader.add_main(graph, model.meta.get("interface") or [*graph.inputs, *graph.outputs])
     for function in model.functions.values():
         reader.add_function(function)
     versions = {"IR version": str(model.ir_version), **_opsets(model.opset_imports)}
@@ -45,7 +46,7 @@ def _constant_of(node: ir.Node) -> ir.TensorProtocol | None:
     if attribute.is_ref() or len(node.outputs) != 1:
         return None
     if attribute.name == "value" and attribute.type == ir.AttributeType.TENSOR:
-        return cast(ir.TensorProtocol, attribute.value)  # as_tensor's check costs 100 µs
+        return cast(ir.TensorProtocol, attribute.value)  # as_tensor's check is slow
     if (dtype := _CONSTANT_DTYPES.get(attribute.name.removesuffix("s"))) is None:
         return None
     values = np.array(attribute.value, dtype)
@@ -68,18 +69,16 @@ class _Reader:
         self._operands: dict[Node, Sequence[ir.Value | None]] = {}
         self._ports: dict[ir.Value, Port] = {}
 
-    def add_main(self, graph: ir.Graph) -> None:
+    def add_main(self, graph: ir.Graph, declarations: Sequence[ir.Value]) -> None:
         self._add_nodes(graph, None)
-        for kind, values in ((Kind.INPUT, graph.inputs), (Kind.OUTPUT, graph.outputs)):
-            for value in values:
-                attributes = {"type": spelling.type_text(value.type, value.shape)}
-                node = Node(kind, value.name or "", attributes)
-                if kind is Kind.OUTPUT:
-                    self._add(node, operands=[value])
-                    continue
-                if value in self._ports:  # an initializer, which is then only a default
-                    node.sources[f"{OPERAND}0"] = self._ports[value]
-                self._add(node, results=[value])
+        types = ({"type": spelling.type_text(value.type, value.shape)} for value in declarations)
+        for value in graph.inputs:
+            node = Node(Kind.INPUT, value.name or "", next(types))
+            if value in self._ports:  # an initializer, which is then only a default
+                node.sources[f"{OPERAND}0"] = self._ports[value]
+            self._add(node, results=[value])
+        for value in graph.outputs:
+            self._add(Node(Kind.OUTPUT, value.name or "", next(types)), operands=[value])
 
     def add_function(self, function: ir.Function) -> None:
         start = Node(Kind.PARAMETERS, spelling.op_text(*function.identifier()))

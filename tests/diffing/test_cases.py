@@ -197,6 +197,10 @@ DIFFERENT = {
         *heads("(float x) => (float y)", "(float[] x) => (float y)"),
     ),
     "sequence": ("interface", *heads("(float x) => (float y)", "(seq(float) x) => (float y)")),
+    "input that is an output": (
+        "interface",
+        *(parse("", f"(float[{dim}] x) => (float[n] x)") for dim in "nm"),
+    ),
     "output type": ("interface", *heads("(float x) => (float y)", "(float x) => (double y)")),
     "input order": (
         "interface",
