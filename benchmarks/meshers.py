@@ -18,7 +18,9 @@ X, Y, Z = torch.eye(4, dtype=torch.long)[1:]
 RINGS = torch.stack([torch.stack([0 * u, u, u + v, v]) for u, v in ((Y, Z), (Z, X), (X, Y))])
 # The classic numbering: round the bottom face, then round the top one.
 CORNERS = np.array([(x, y, z) for z in (0, 1) for x, y in ((0, 0), (1, 0), (1, 1), (0, 1))])
-EDGES = [(n + i, n + (i + 1) % 4) for n in (0, 4) for i in range(4)] + [(i, i + 4) for i in range(4)]
+EDGES = [(n + i, n + (i + 1) % 4) for n in (0, 4) for i in range(4)] + [
+    (i, i + 4) for i in range(4)
+]
 CLASSIC = Path(__file__).parents[1] / "testdata" / "mesh" / "marching_cubes" / "dynamo.onnx"
 
 
@@ -37,7 +39,10 @@ class MarchingCubes(OnGrid):
         origins, directions = CORNERS[ends[:, 0]], np.diff(CORNERS[ends], axis=1)[:, 0]
         self.table, self.ends = torch.tensor(onnx.numpy_helper.to_array(table)), torch.tensor(ends)
         self.origins = functional.pad(torch.tensor(origins), (1, 0))
-        self.directions, self.axes = torch.tensor(directions).float(), torch.tensor(directions.argmax(1))
+        self.directions, self.axes = (
+            torch.tensor(directions).float(),
+            torch.tensor(directions.argmax(1)),
+        )
 
     def forward(self, sdf: Tensor, coords: Tensor) -> tuple[Tensor, Tensor]:
         listed = self.table[((sdf < 0).long() * 2 ** torch.arange(8)).sum(1)]

@@ -1,6 +1,6 @@
 """Each speed target beside its peer, in one run, with outputs checked. Needs `[bench]`.
 
-    python benchmarks/targets.py [GROUP ...] [--chart FILE.svg]
+python benchmarks/targets.py [GROUP ...] [--chart FILE.svg]
 """
 
 from __future__ import annotations
@@ -27,7 +27,18 @@ import onnx
 import onnx_ir as ir
 import passes
 import torch
-from timing import THREADS, both, check, exported, fastest, fused, normal, print_header, print_row, timed
+from timing import (
+    THREADS,
+    both,
+    check,
+    exported,
+    fastest,
+    fused,
+    normal,
+    print_header,
+    print_row,
+    timed,
+)
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -115,9 +126,13 @@ def spconv() -> Iterator[Row]:
         if isinstance(layer, sparse.SubMConv3d | sparse.SparseConv3d):
             out_channels, *kernel, channels = layer.weight.shape
             if isinstance(layer, sparse.SubMConv3d):
-                conv = peer.SubMConv3d(channels, out_channels, kernel, bias=False, indice_key=f"level{level}")
+                conv = peer.SubMConv3d(
+                    channels, out_channels, kernel, bias=False, indice_key=f"level{level}"
+                )
             else:
-                conv = peer.SparseConv3d(channels, out_channels, kernel, layer.stride, layer.padding, bias=False)
+                conv = peer.SparseConv3d(
+                    channels, out_channels, kernel, layer.stride, layer.padding, bias=False
+                )
                 level += 1
             stages += [conv, nn.BatchNorm1d(out_channels), nn.ReLU()]
     module = OnSpconv(peer.SparseSequential(*stages), lidar_backbone.GRID.tolist())
@@ -126,7 +141,11 @@ def spconv() -> Iterator[Row]:
 
 
 def subdivision() -> Iterator[Row]:
-    for parents, channels, out_channels in ((VOXELS, 16, 16), (VOXELS // 8, 64, 64), (VOXELS // 8, 192, 96)):
+    for parents, channels, out_channels in (
+        (VOXELS, 16, 16),
+        (VOXELS // 8, 64, 64),
+        (VOXELS // 8, 192, 96),
+    ):
         coords, side = layers.shell(parents)
         feed = {"feats": normal(len(coords), channels), "coords": coords.astype(np.int64)}
         model = layers.export(levels.SubdivideThenConv(side, channels, out_channels), feed)
@@ -136,7 +155,9 @@ def subdivision() -> Iterator[Row]:
 
 class PaddedAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, coords: Tensor) -> Tensor:
-        return sparse.window_attention(query, key, value, sparse.SparseTensor(query[:, 0], coords), 8)
+        return sparse.window_attention(
+            query, key, value, sparse.SparseTensor(query[:, 0], coords), 8
+        )
 
 
 @torch.no_grad()
@@ -144,7 +165,9 @@ def attend_by_window(query: Tensor, key: Tensor, value: Tensor, coords: Tensor) 
     keys, order = layers.keys_of(coords // torch.tensor([1, 8, 8, 8]), 1024).sort()
     sizes = keys.unique_consecutive(return_counts=True)[1].tolist()
     parts = (x[order].transpose(0, 1)[None].split(sizes, 2) for x in (query, key, value))
-    mixed = [functional.scaled_dot_product_attention(*window) for window in zip(*parts, strict=True)]
+    mixed = [
+        functional.scaled_dot_product_attention(*window) for window in zip(*parts, strict=True)
+    ]
     return torch.empty_like(value).index_copy_(0, order, torch.cat(mixed, 2)[0].transpose(0, 1))
 
 
@@ -208,14 +231,18 @@ def decoder() -> Iterator[Row]:
 def optimiser() -> Iterator[Row]:
     def seconds(*command: object) -> float:
         arguments = [Path(sys.executable).with_name(str(command[0])), *map(str, command[1:])]
-        return fastest(lambda: subprocess.run(arguments, check=True, capture_output=True), 1).ms / 1000
+        return (
+            fastest(lambda: subprocess.run(arguments, check=True, capture_output=True), 1).ms / 1000
+        )
 
     with tempfile.TemporaryDirectory() as folder:
         small, large, out = (Path(folder, f"{name}.onnx") for name in ("small", "large", "out"))
         ir.save(passes.chain(70), small)
         ir.save(passes.chain(700), large)
         ours = seconds("cf-rewrite", "optimize", small, "-o", out)
-        yield Row("optimize, 10,000 nodes", "onnxslim", seconds("onnxslim", small, out), ours, 4, "s")
+        yield Row(
+            "optimize, 10,000 nodes", "onnxslim", seconds("onnxslim", small, out), ours, 4, "s"
+        )
         longer = seconds("cf-rewrite", "optimize", large, "-o", out)
         yield Row("optimize, 100,000 nodes", "12 times that", 12 * ours, longer, 1, "s")
 
@@ -237,7 +264,16 @@ def draw(rows: list[Row], path: Path) -> None:
 
 GROUPS = {
     group.__name__: group
-    for group in (convolution, spconv, subdivision, attention, resampling, meshing, decoder, optimiser)
+    for group in (
+        convolution,
+        spconv,
+        subdivision,
+        attention,
+        resampling,
+        meshing,
+        decoder,
+        optimiser,
+    )
 }
 
 

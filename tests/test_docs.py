@@ -17,7 +17,10 @@ def test_generated_pages_are_current():
     "page",
     [
         "README.md",
-        *(f"docs/{n}.md" for n in ("inspect", "pytorch", "triton", "usage", "writing-rules")),
+        *(
+            f"docs/{n}.md"
+            for n in ("diff", "inspect", "pytorch", "triton", "usage", "writing-rules")
+        ),
     ],
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
