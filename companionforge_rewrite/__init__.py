@@ -26,8 +26,10 @@ from companionforge_rewrite.packs import RulePack, builtin_rules
 from companionforge_rewrite.report import Layer, Miss, Report
 from companionforge_rewrite.runtime import create_session, register_kernels
 from companionforge_rewrite.shapes import check_shape
+from companionforge_rewrite.verification import Benchmark, Verification, bench, verify
 
 __all__ = [
+    "Benchmark",
     "CheckError",
     "CompanionforgeError",
     "ContractError",
@@ -44,8 +46,10 @@ __all__ = [
     "RuntimeUnavailableError",
     "Stage",
     "StagedRule",
+    "Verification",
     "any_node",
     "apply_fusion_rules",
+    "bench",
     "builtin_rules",
     "check_shape",
     "create_session",
@@ -57,4 +61,5 @@ __all__ = [
     "register_kernels",
     "rule",
     "rule_per_op",
+    "verify",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 from onnxscript.rewriter import MatchingTracer
 
-from companionforge_rewrite import files
+from companionforge_rewrite import files, verification
 from companionforge_rewrite.engine.bare import apply_bare_rules
 from companionforge_rewrite.engine.rule import StagedRule
 from companionforge_rewrite.engine.run import run_rules
@@ -95,12 +96,14 @@ def optimize_file(
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
     expect: Mapping[str, int] | None = None,
+    verify: bool | verification.Inputs = False,
     progress: Progress | None = None,
 ) -> Report:
     """Fuse the model at `source` and write it to `target`, which may be the same file.
 
     With no `target`, nothing is written. Nor is anything if fewer layers of an op fuse than
-    `expect` says: that raises CheckError. `progress(step, done, total)` is called as work goes on.
+    `expect` says, or if the outputs change on the inputs in `verify`, which True makes up. Both
+    raise CheckError. `progress(step, done, total)` is called as work goes on.
     """
     chosen = choose(rules, only, skip)
     model = files.load(Path(source))
@@ -111,10 +114,29 @@ def optimize_file(
     for op, count in (expect or {}).items():
         if (fused := report.counts.get(op, 0)) < count:
             raise CheckError(f"{report}\nExpected {count} {op}, but fused {fused}")
+
+    def check(draft: Path) -> None:
+        nonlocal report
+        inputs = None if isinstance(verify, bool) else verify
+        result = verification.verify(source, draft, inputs, progress=progress)
+        if not result:
+            failed = dataclasses.replace(report, numerics="checked, and the outputs differ")
+            raise CheckError(f"{failed}\n{result}")
+        report = report.checked(result.summary)
+
+    is_asked = verify is not False and verify is not None
+    if is_asked and not report.layers:
+        report = dataclasses.replace(report, numerics="not checked, as nothing was fused")
+    is_checked = is_asked and bool(report.layers)
+    if progress and (target is not None or is_checked):
+        progress("save", 0, 1)
     if target is not None:
-        if progress:
-            progress("save", 0, 1)
-        files.save(model, Path(target), external=bool(data_files))
+        files.save(
+            model, Path(target), external=bool(data_files), check=check if is_checked else None
+        )
+    elif is_checked:
+        with tempfile.TemporaryDirectory() as scratch:
+            files.save(model, Path(scratch, "fused.onnx"), external=bool(data_files), check=check)
     return report
 
 

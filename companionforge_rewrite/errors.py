@@ -22,7 +22,15 @@ class CheckError(CompanionforgeError):
 
 
 class InputError(CompanionforgeError, ValueError):
-    """A kernel was given input past its node's limits."""
+    """Inputs do not fit a model, or are past the limits of one of its nodes."""
+
+
+class RunError(CompanionforgeError, RuntimeError):
+    """A model failed while it ran. `is_refusal` says that the input was past a node's limits."""
+
+    def __init__(self, message: str, *, is_refusal: bool = False) -> None:
+        super().__init__(message)
+        self.is_refusal = is_refusal
 
 
 class RuntimeUnavailableError(CompanionforgeError, RuntimeError):

@@ -106,11 +106,16 @@ class Report:
     misses: tuple[Miss, ...]
     nodes_before: int
     nodes_after: int
+    verified: bool = False
+    numerics: str = "not checked"
 
     @property
     def counts(self) -> dict[str, int]:
         """The number of layers fused into each op."""
         return dict(Counter(layer.op for layer in self.layers))
+
+    def checked(self, evidence: str) -> Report:
+        return dataclasses.replace(self, verified=True, numerics=f"checked, {evidence}")
 
     def to_json(self) -> str:
         content = {"version": SCHEMA_VERSION, "counts": self.counts, **dataclasses.asdict(self)}
@@ -120,7 +125,8 @@ class Report:
         """Every layer and near miss in full."""
         entries = [*(layer.explain() for layer in self.layers), *(m.explain() for m in self.misses)]
         blocks = ["\n".join(map(printable, entry)) for entry in entries]
-        return "\n\n".join(blocks) or "Nothing in the model resembles a sparse layer."
+        blocks = blocks or ["Nothing in the model resembles a sparse layer."]
+        return "\n\n".join([*blocks, printable(f"Numerics: {self.numerics}")])
 
     def __str__(self) -> str:
         kinds = Counter(layer.kind for layer in self.layers)
@@ -130,7 +136,8 @@ class Report:
             lines += ["Not fused", *(f"  {miss}" for miss in self.misses[:MAX_LISTED_MISSES])]
         if (more := len(self.misses) - MAX_LISTED_MISSES) > 0:
             lines.append(f"  and {more} more: see `cf-rewrite explain`")
-        return "\n".join([*lines, f"Nodes: {self.nodes_before} -> {self.nodes_after}"])
+        lines.append(f"Nodes: {self.nodes_before} -> {self.nodes_after}")
+        return "\n".join([*lines, printable(f"Numerics: {self.numerics}")])
 
 
 def _module_of(node: ir.Node) -> str:

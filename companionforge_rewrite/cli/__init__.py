@@ -8,7 +8,7 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from companionforge_rewrite.cli import fusing
+from companionforge_rewrite.cli import fusing, verifying
 from companionforge_rewrite.errors import CheckError, CompanionforgeError
 from companionforge_rewrite.report import printable
 
@@ -25,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     fusing.add_commands(commands)
+    verifying.add_commands(commands)
     return parser
 
 

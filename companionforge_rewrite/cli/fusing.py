@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 from pathlib import Path
+from typing import Any
 
 from companionforge_rewrite import files, registry
 from companionforge_rewrite.api import optimize_file
@@ -14,7 +15,7 @@ from companionforge_rewrite.packs import builtin_rules, load_pack
 from companionforge_rewrite.report import Report
 
 
-def _fuse(arguments: argparse.Namespace, target: Path | None, expect: dict[str, int]) -> Report:
+def _fuse(arguments: argparse.Namespace, target: Path | None, **checks: Any) -> Report:
     rules = [*builtin_rules(), *(rule for pack in arguments.rules for rule in load_pack(pack))]
     return optimize_file(
         arguments.model,
@@ -22,8 +23,8 @@ def _fuse(arguments: argparse.Namespace, target: Path | None, expect: dict[str, 
         rules,
         only=arguments.only,
         skip=arguments.skip,
-        expect=expect,
         progress=ProgressPrinter(),
+        **checks,
     )
 
 
@@ -36,16 +37,23 @@ def _optimize(arguments: argparse.Namespace) -> None:
         raise ModelError(f"the report's name must end in .json, unlike {report_path}")
     if report_path and report_path.resolve() in {p.resolve() for p in (source, target) if p}:
         raise ModelError(f"the report would overwrite the model {report_path}")
+    if target and target.resolve() in {path.resolve() for path in arguments.inputs}:
+        raise ModelError(f"cannot write {target}: it holds the inputs")
     # The report is staged first, so that a bad path for it fails before the model is written.
     with files.staged(report_path) if report_path else contextlib.nullcontext() as draft:
-        report = _fuse(arguments, None if arguments.dry_run else target, dict(arguments.expect))
+        report = _fuse(
+            arguments,
+            None if arguments.dry_run else target,
+            expect=dict(arguments.expect),
+            verify=arguments.inputs or arguments.verify,
+        )
         if draft:
             draft.write_text(report.to_json())
     print(report.to_json() if arguments.json else f"{report}\n", end="")
 
 
 def _explain(arguments: argparse.Namespace) -> None:
-    report = _fuse(arguments, None, {})
+    report = _fuse(arguments, None)
     print(report.to_json() if arguments.json else f"{report.explain()}\n", end="")
 
 
@@ -86,6 +94,18 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         action="append",
         default=[],
         help="exit 1 and write nothing if fewer layers of this op fuse (repeatable)",
+    )
+    optimize.add_argument(
+        "--verify", action="store_true", help="exit 1 and write nothing if the outputs change"
+    )
+    optimize.add_argument(
+        "--inputs",
+        metavar="PATH",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="verify on these .npz files or test-data folders, and not on made-up inputs",
     )
 
     explain = commands.add_parser(

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import onnx
 import onnxruntime as ort
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from companionforge_rewrite.comparison import Array, compare, typical_size
 from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch.signature import Tensors
 from companionforge_rewrite.runtime import create_session
 
-Array = npt.NDArray[Any]
 Eager = Callable[[Tensors], Tensors]
 
 _ONNX_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -56,22 +55,8 @@ class Checker:
 
     def _difference(self, results: Sequence[Array], wanted: Tensors) -> str | None:
         for actual, (name, tensor) in zip(results, wanted.items(), strict=False):
-            expected = tensor.cpu().numpy()
-            if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-                return (
-                    f"{name} is {actual.dtype}{list(actual.shape)}, "
-                    f"not {expected.dtype}{list(expected.shape)}"
-                )
-            agrees = actual == expected
-            if tensor.is_floating_point():
-                slack = self._tolerance * _scale(tensor)
-                agrees = np.isclose(actual, expected.astype(float), self._tolerance, slack, True)
-            if not agrees.all():
-                place = np.unravel_index(np.argmin(agrees), agrees.shape)
-                return (
-                    f"{name}{list(map(int, place))} is {actual[place]}, not {expected[place]}, and "
-                    f"{np.sum(~agrees)} of {agrees.size} elements differ"
-                )
+            if found := compare(name, actual, tensor.cpu().numpy(), self._tolerance).difference:
+                return found
         return None
 
     def _agrees_but_for_ties(self, label: str, inputs: Tensors) -> bool:
@@ -93,12 +78,6 @@ class Checker:
             return self._difference(results[:count], self._eager(inputs)) is None
 
 
-def _scale(tensor: torch.Tensor) -> float:
-    """A typical magnitude, which an outlier such as a mask's -1e9 does not inflate."""
-    sizes = tensor[tensor.isfinite() & (tensor != 0)].abs().double()
-    return min(float(sizes.mean()), 8 * float(sizes.median())) if len(sizes) else 1.0
-
-
 class _DecidedTies(TorchDispatchMode):
     """Gives a comparison of floats the result among `masks` that differs only at near ties."""
 
@@ -110,7 +89,8 @@ class _DecidedTies(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if func.overloadpacket not in _COMPARISONS or not args[0].is_floating_point():
             return result
-        is_clear = ~((args[0] - args[1]).abs() <= self._tolerance * _scale(args[0]))
+        slack = self._tolerance * typical_size(args[0].detach().double().cpu().numpy())
+        is_clear = ~((args[0] - args[1]).abs() <= slack)
         for mask in self._masks:
             mask = mask.to(result.device)
             if mask.shape == result.shape and not (is_clear & (mask != result)).any():

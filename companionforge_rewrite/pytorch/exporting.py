@@ -13,6 +13,7 @@ import torch
 
 from companionforge_rewrite import files
 from companionforge_rewrite.api import optimize
+from companionforge_rewrite.comparison import TOLERANCES
 from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch import checking
 from companionforge_rewrite.pytorch.open_sizes import OpenSizes, check_paths
@@ -84,7 +85,7 @@ def export(
         raise ExportError(f"output_names takes a new name for each of {list(wanted[_EXAMPLE])}")
     if tolerance is None:
         dtypes = {x.dtype for x in (*module.parameters(), *call.inputs.values())}
-        tolerance = 1e-2 if torch.float16 in dtypes else 1e-4
+        tolerance = TOLERANCES["float16" if torch.float16 in dtypes else "float32"]
     with traceable_tensors():
         program = trace(lambda: _copy(module), call, sizes, axes)
     check_paths(program, [list(inputs.values()) for inputs in examples.values()])
@@ -97,7 +98,7 @@ def export(
             checker.check(label, inputs, wanted[label])
 
     files.save(model, Path(path), external=False, check=check)
-    return report
+    return report and report.checked(f"same outputs as the module on {' and '.join(examples)}")
 
 
 def _copy(module: torch.nn.Module) -> torch.nn.Module:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from companionforge_rewrite.runtime.binding import Bind
 
-__all__ = ["BACKENDS", "BackendName", "create_session", "register_kernels"]
+__all__ = ["BACKENDS", "BackendName", "create_session", "is_interpreted", "register_kernels"]
 
 BackendName = Literal["cpu", "triton"]
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
@@ -38,6 +38,16 @@ def register_kernels(
     from companionforge_rewrite.runtime import binding
 
     binding.register(session_options, _node_class(backend))
+
+
+def is_interpreted(backend: BackendName) -> bool:
+    """Whether its kernels would run in Triton's interpreter, which suits only a few voxels."""
+    _node_class(backend)  # says what is missing
+    if backend == "cpu":
+        return False
+    from companionforge_rewrite.kernels.triton import Device
+
+    return Device.best().place.type == "cpu"
 
 
 def _node_class(backend: BackendName) -> Bind:

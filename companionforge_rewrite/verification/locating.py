@@ -1,0 +1,64 @@
+"""Finding where a fused model leaves its original, and keeping the evidence."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from companionforge_rewrite.errors import RunError
+from companionforge_rewrite.verification import feeds, vectors
+from companionforge_rewrite.verification.models import describe
+from companionforge_rewrite.verification.outcome import Failure
+from companionforge_rewrite.verification.pairs import Layer, Pair
+from companionforge_rewrite.verification.worker import Arrays
+
+
+class Culprit(NamedTuple):
+    reason: str
+    layer: Layer | None = None
+    known: Arrays | None = None  # the original's values
+
+
+def locate(pair: Pair[Any], feed: Arrays) -> Culprit:
+    """Run each layer on the original's values, so that none is blamed for an earlier one."""
+    known = feed | pair.original.compute(pair.twins, feed)
+    for layer in pair.layers(known):
+        if fault := _fault(pair, layer.results, known):
+            reason = f"{describe(layer.node)}, is the first layer to diverge on the original's"
+            return Culprit(f"{reason} own inputs to it: {fault}", layer, known)
+    clear = "every fused layer agrees on the original's own inputs to it"
+    try:
+        differences = pair.differences(pair.fused.compute(pair.twins, feed), known)
+    except RunError as error:
+        return Culprit(f"{clear}, but the whole model fails: {error}")
+    for name in differences:
+        if fault := _fault(pair, [name], known):
+            node = pair.fused.values[name].producer()
+            assert node is not None
+            return Culprit(f"{clear}, but {describe(node)}, which is not fused, does not: {fault}")
+    if not differences:
+        return Culprit(f"{clear}, and so does every value that the models compute from inputs")
+    first = next(iter(differences.values()))
+    return Culprit(f"{clear}, but rounding grows past the tolerance: {first}")
+
+
+def _fault(pair: Pair[Any], results: list[str], known: Arrays) -> str | None:
+    try:
+        differences = pair.differences(pair.fused.compute(results, known), known)
+    except RunError as error:
+        return str(error)
+    return next(iter(differences.values()), None)
+
+
+def record(pair: Pair[Any], feed: Arrays, culprit: Culprit, parent: Path | None) -> Failure:
+    """Save the input, and the faulty layer as a test, in a new folder."""
+    if parent is not None:
+        parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="cf-rewrite-failure-", dir=parent))
+    feeds.write_npz(folder / "inputs.npz", feed)
+    reason, layer, known = culprit
+    if layer is None or known is None:
+        return Failure(reason, None, str(folder))
+    vectors.save_layer(pair.fused, layer.results, known, folder / "layer")
+    return Failure(reason, layer.node.name or layer.results[0], str(folder))

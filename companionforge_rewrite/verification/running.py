@@ -1,0 +1,31 @@
+"""`run`: a model, fused or not, from a file of inputs to a file of outputs."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from companionforge_rewrite.errors import ModelError
+from companionforge_rewrite.runtime import BackendName
+from companionforge_rewrite.verification import feeds
+from companionforge_rewrite.verification.models import Model
+from companionforge_rewrite.verification.runners import ChildProcess
+from companionforge_rewrite.verification.worker import Arrays
+
+
+def run_file(path: Path, inputs: Path, target: Path | None, backend: BackendName) -> Arrays:
+    with contextlib.closing(ChildProcess()) as child:
+        model = Model(path, child, backend)
+        if not model.fused_nodes:
+            model = model.using(None, threads=1)  # its ScatterND races on more
+        if target is not None:
+            if target.suffix != ".npz":  # so that no slip can make it overwrite a model
+                raise ModelError(f"the output's name must end in .npz, unlike {target}")
+            model.check_target(target)
+        case = feeds.read_one(inputs, model.graph)
+        if target is not None and target.resolve() == Path(case.label).resolve():
+            raise ModelError(f"cannot write {target}: it holds the inputs")
+        outputs = model.run(case.feed)
+    if target is not None:
+        feeds.write_npz(target, outputs)
+    return outputs

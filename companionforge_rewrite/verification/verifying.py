@@ -1,0 +1,125 @@
+"""`verify`: evidence that a fusion kept the numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from companionforge_rewrite.engine.stages import Progress
+from companionforge_rewrite.errors import InputError, RunError
+from companionforge_rewrite.runtime import BackendName
+from companionforge_rewrite.verification import feeds, locating, pairs, thresholds, vectors
+from companionforge_rewrite.verification.feeds import Case, Inputs
+from companionforge_rewrite.verification.locating import Culprit
+from companionforge_rewrite.verification.making import Maker
+from companionforge_rewrite.verification.models import StrPath
+from companionforge_rewrite.verification.outcome import Trial, Verification
+from companionforge_rewrite.verification.pairs import Pair
+from companionforge_rewrite.verification.runners import ThisProcess
+
+
+def verify(
+    original: StrPath,
+    fused: StrPath,
+    inputs: Inputs | None = None,
+    *,
+    backend: BackendName = "cpu",
+    tolerance: float | None = None,
+    strict: bool = False,
+    seed: int = 0,
+    voxels: int | None = None,
+    save_vectors: StrPath | None = None,
+    save_failure: StrPath | None = None,
+    progress: Progress | None = None,
+) -> Verification:
+    """Run both models on the same inputs, and compare their outputs. The result is true if equal.
+
+    `inputs` are .npz files, ONNX test-data folders or dicts of arrays. With none, sets of up to
+    `voxels` rows are made up from `seed`. With `strict`, outputs that differ only because rounding
+    crossed a threshold fail too. A failing input is saved in a new folder, inside `save_failure`
+    or else the system's temporary folder. Where nothing can be compared, this raises InputError.
+    """
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise InputError(f"the tolerance must be a number from 0 up, not {tolerance}")
+    if save_vectors is not None:
+        vectors.check_folder(Path(save_vectors))
+    progress = progress or (lambda *_: None)
+    trials: list[Trial] = []
+    with pairs.opened(original, fused, ThisProcess(), backend, tolerance) as pair:
+        if inputs is None:
+            maker = Maker(pair, seed, voxels, progress)
+            cases, spares = maker.cases(), maker.spares()
+        else:
+            cases, spares = feeds.read(inputs, pair.original.graph), iter(())
+        for case in _until_all_compared(pair, cases, spares, trials):
+            progress("verify", len(trials), len(cases))
+            trial, culprit = _try(pair, case, strict)
+            trials.append(trial)
+            if culprit:
+                parent = None if save_failure is None else Path(save_failure)
+                failure = locating.record(pair, case.feed, culprit, parent)
+                return Verification(backend, tuple(trials), failure)
+        notes = _check_evidence(pair, trials, is_made_up=inputs is None)
+        if save_vectors is not None:
+            notes += vectors.save_nodes(pair.fused, cases, Path(save_vectors))
+    return Verification(backend, tuple(trials), None, tuple(notes))
+
+
+def _try(pair: Pair[Any], case: Case, strict: bool) -> tuple[Trial, Culprit | None]:
+    label, feed, shapes = case.label, case.feed, case.shapes
+    try:
+        expected = pair.original.run(feed)
+    except RunError as error:
+        raise InputError(f"the original cannot run on {label}: {error}") from None
+    try:
+        outputs = pair.compare(pair.fused.run(feed), expected)
+    except RunError:
+        return Trial(label, shapes, ()), locating.locate(pair, feed)
+    if not any(output.difference for output in outputs):
+        return Trial(label, shapes, tuple(outputs)), None
+    try:
+        explained = thresholds.explain(pair, feed)
+    except RunError:
+        explained = None
+    if explained is None:
+        return Trial(label, shapes, tuple(outputs)), locating.locate(pair, feed)
+    but_for_crossings, crossings = explained
+    if strict:
+        culprit = Culprit(f"no layer is at fault, but {crossings[0]}")
+        return Trial(label, shapes, tuple(outputs), tuple(crossings)), culprit
+    return Trial(label, shapes, tuple(but_for_crossings), tuple(crossings)), None
+
+
+def _until_all_compared(
+    pair: Pair[Any], cases: list[Case], spares: Iterator[Case], trials: Sequence[Trial]
+) -> Iterator[Case]:
+    """Each case, and then spares for as long as `trials` leave an output without evidence."""
+    yield from cases
+    while _never_compared(pair, trials) and (spare := next(spares, None)):
+        cases.append(spare)
+        yield spare
+
+
+def _never_compared(pair: Pair[Any], trials: Sequence[Trial]) -> list[str]:
+    outputs = [output for trial in trials for output in trial.outputs]
+    settled = {output.name for output in outputs if output.compared}
+    settled |= {str(v.name) for v in pair.original.graph.outputs if 0 in (v.shape or ())}
+    return list(dict.fromkeys(output.name for output in outputs if output.name not in settled))
+
+
+def _check_evidence(pair: Pair[Any], trials: Sequence[Trial], is_made_up: bool) -> list[str]:
+    """Refuse to pass on nothing. The user's own inputs may leave out some outputs, with a note."""
+    blank = ", ".join(map(repr, _never_compared(pair, trials))) or "any output"
+    any_compared = any(output.compared for trial in trials for output in trial.outputs)
+    if any_compared and not _never_compared(pair, trials):
+        return []
+    if is_made_up:
+        needed = [value.name for value in feeds.required_inputs(pair.original.graph)]
+        raise InputError(
+            f"no made-up input gives a finite element of {blank}: give {needed} with --inputs"
+        )
+    if not any_compared:
+        raise InputError(f"nothing was compared: these inputs give no finite element of {blank}")
+    return [f"not compared, for want of a finite element: {blank}"]
