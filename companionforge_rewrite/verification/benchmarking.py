@@ -93,7 +93,7 @@ def bench(
         layers = pair.layers({*pair.twins, *case.feed})
         columns = []
         for kind, model in (("original", pair.original), ("fused", pair.fused)):
-            costs = []
+            costs: list[Cost] = []
             with contextlib.closing(model.runner) as child:
                 try:
                     parts = _parts(model, pair.twins, layers, case.feed, threads)

@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from companionforge_rewrite.errors import RunError
+from companionforge_rewrite.errors import ModelError, RunError
 from companionforge_rewrite.verification import feeds, vectors
-from companionforge_rewrite.verification.models import describe
+from companionforge_rewrite.verification.models import describe, fused_within
 from companionforge_rewrite.verification.outcome import Failure
 from companionforge_rewrite.verification.pairs import Layer, Pair
 from companionforge_rewrite.verification.worker import Arrays
@@ -20,27 +20,43 @@ class Culprit(NamedTuple):
     known: Arrays | None = None  # the original's values
 
 
-def locate(pair: Pair[Any], feed: Arrays) -> Culprit:
+def locate(pair: Pair[Any], feed: Arrays, symptom: str) -> Culprit:
+    """`symptom` is what went wrong in the whole model."""
+    try:
+        return _search(pair, feed) or Culprit(f"{symptom}, though no part differs when run alone")
+    except (RunError, ModelError) as error:
+        return Culprit(f"{symptom}. Its layers cannot be run alone: {error}")
+
+
+def _search(pair: Pair[Any], feed: Arrays) -> Culprit | None:
     """Run each layer on the original's values, so that none is blamed for an earlier one."""
     known = feed | pair.original.compute(pair.twins, feed)
     for layer in pair.layers(known):
         if fault := _fault(pair, layer.results, known):
-            reason = f"{describe(layer.node)}, is the first layer to diverge on the original's"
-            return Culprit(f"{reason} own inputs to it: {fault}", layer, known)
+            reason = "is the first layer to diverge on the original's own inputs to it"
+            return Culprit(f"{_title(pair, layer, known)} {reason}: {fault}", layer, known)
     clear = "every fused layer agrees on the original's own inputs to it"
     try:
         differences = pair.differences(pair.fused.compute(pair.twins, feed), known)
     except RunError as error:
         return Culprit(f"{clear}, but the whole model fails: {error}")
-    for name in differences:
+    for item in differences:
+        name = item if item in pair.fused.values else item.rpartition("[")[0]  # of a sequence
         if fault := _fault(pair, [name], known):
             node = pair.fused.values[name].producer()
             assert node is not None
             return Culprit(f"{clear}, but {describe(node)}, which is not fused, does not: {fault}")
     if not differences:
-        return Culprit(f"{clear}, and so does every value that the models compute from inputs")
+        return None
     first = next(iter(differences.values()))
     return Culprit(f"{clear}, but rounding grows past the tolerance: {first}")
+
+
+def _title(pair: Pair[Any], layer: Layer, known: Arrays) -> str:
+    """An earlier fused node shares the blame if the original lacks what it hands on."""
+    nodes = pair.fused.region(layer.results, known).nodes
+    others = [describe(node) for node in nodes if node is not layer.node and fused_within(node)]
+    return describe(layer.node) + f", fed by {' and '.join(others)}," * bool(others)
 
 
 def _fault(pair: Pair[Any], results: list[str], known: Arrays) -> str | None:

@@ -21,7 +21,7 @@ from companionforge_rewrite.verification.runners import Runner
 from companionforge_rewrite.verification.worker import Arrays, Program
 
 StrPath = str | os.PathLike[str]
-AnyRunner = TypeVar("AnyRunner", bound=Runner, covariant=True)
+AnyRunner = TypeVar("AnyRunner", bound=Runner)
 
 
 def names(values: Iterable[ir.Value | None]) -> list[str]:
@@ -44,7 +44,7 @@ def contract_of(node: ir.Node) -> tuple[registry.Form, dict[str, Any]]:
 def describe(node: ir.Node) -> str:
     label = f"{node.op_type} node {node.name or names(node.outputs)[0]!r}"
     if node.domain == registry.DOMAIN:
-        return f"{label}, {node.attributes.get_string('form')} form"
+        return f"{label} ({node.attributes.get_string('form')} form)"
     return " with ".join([label, *map(describe, fused_within(node))])
 
 
@@ -92,8 +92,8 @@ class Model(Generic[AnyRunner]):
         return names(value for value in found if value.producer() is not None)
 
     def check_target(self, target: Path) -> None:
-        weights = (tensor.path for tensor in files.external_tensors(self.ir))
-        if target.resolve() in {Path(path).resolve() for path in (self.path, *weights)}:
+        weights = (Path(tensor.path) for tensor in files.external_tensors(self.ir))
+        if target.resolve() in {path.resolve() for path in (self.path, *weights)}:
             raise ModelError(f"cannot write {target}: it is part of the model {self.path}")
 
     def run(self, feed: Arrays) -> Arrays:

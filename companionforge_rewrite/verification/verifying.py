@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from companionforge_rewrite.engine.stages import Progress
-from companionforge_rewrite.errors import InputError, RunError
+from companionforge_rewrite.errors import InputError, ModelError, RunError
 from companionforge_rewrite.runtime import BackendName
 from companionforge_rewrite.verification import feeds, locating, pairs, thresholds, vectors
 from companionforge_rewrite.verification.feeds import Case, Inputs
@@ -75,16 +75,17 @@ def _try(pair: Pair[Any], case: Case, strict: bool) -> tuple[Trial, Culprit | No
         raise InputError(f"the original cannot run on {label}: {error}") from None
     try:
         outputs = pair.compare(pair.fused.run(feed), expected)
-    except RunError:
-        return Trial(label, shapes, ()), locating.locate(pair, feed)
-    if not any(output.difference for output in outputs):
+    except RunError as error:
+        symptom = f"the fused model fails: {error}"
+        return Trial(label, shapes, ()), locating.locate(pair, feed, symptom)
+    if not (differences := [output.difference for output in outputs if output.difference]):
         return Trial(label, shapes, tuple(outputs)), None
     try:
         explained = thresholds.explain(pair, feed)
-    except RunError:
+    except (RunError, ModelError):
         explained = None
     if explained is None:
-        return Trial(label, shapes, tuple(outputs)), locating.locate(pair, feed)
+        return Trial(label, shapes, tuple(outputs)), locating.locate(pair, feed, differences[0])
     but_for_crossings, crossings = explained
     if strict:
         culprit = Culprit(f"no layer is at fault, but {crossings[0]}")

@@ -73,7 +73,7 @@ class Worker:
         self._program = self._session = None
 
     def run(self, feed: Arrays) -> Arrays:
-        """The outputs by name. A sequence `x` comes as `x.length`, `x[0]` and so on."""
+        """The outputs by name. A sequence `x` comes as `x[length]`, `x[0]` and so on."""
         outputs = self._session.get_outputs()
         feed = {name: np.asarray(array, order="C") for name, array in feed.items()}
         if any("bfloat16" in value.type for value in (*self._session.get_inputs(), *outputs)):
@@ -84,7 +84,7 @@ class Worker:
         arrays = {}
         for output, result in zip(outputs, results, strict=True):
             if isinstance(result, list):
-                arrays[f"{output.name}.length"] = np.array(len(result))
+                arrays[f"{output.name}[length]"] = np.array(len(result))
                 arrays |= {f"{output.name}[{i}]": _plain(item) for i, item in enumerate(result)}
             else:
                 arrays[output.name] = _plain(result)

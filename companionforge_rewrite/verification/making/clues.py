@@ -55,17 +55,20 @@ class Use(NamedTuple):
 
 
 class Line(NamedTuple):
-    """Column `target` of an operand is `offset + slope * x`, for `x` in a column of an input."""
+    """Column `target` of an operand is `offset + slope * x`, for `x` in a column of an input.
+
+    Where `x` is divided first, the line is a staircase, and each stair is `rise` high.
+    """
 
     target: int
     slope: float
     offset: float
+    rise: float
 
 
 class Clues:
     def __init__(self, fused: Model[Any], slots: Sequence[Slot], setting: int) -> None:
         self._fused, self._blank = fused, Plan(slots, setting=setting).probe()
-        self.lists: list[Voxels] = []
         self.limits: dict[Column, range] = {}
         self.extents: dict[Column, int] = {}  # from the strides of a key
         self.units: dict[Column, float] = {}
@@ -111,7 +114,7 @@ class Clues:
         # With coords of two levels, the limits may be those of either.
         is_limited = lower and upper and sum("columns" in x.axes for x in use.form.inputs) == 1
         windows = []
-        for column, (target, slope, offset) in lines.items():
+        for column, (target, slope, offset, _) in lines.items():
             if not column.slot.is_integer:
                 slope *= self.units.setdefault(column, 1 / abs(slope))
             if target == batch_column:
@@ -134,9 +137,9 @@ class Clues:
         """In a row-major key, an axis is as long as the next stride is larger than its own."""
         lines = self._follow(use)
         if len({line.target for line in lines.values()}) == 1:
-            strides = sorted(lines, key=lambda column: abs(lines[column].slope))
+            strides = sorted(lines, key=lambda column: abs(lines[column].rise))
             for inner, outer in itertools.pairwise(strides):
-                if (extent := int(abs(lines[outer].slope / lines[inner].slope))) > 1:
+                if (extent := int(abs(lines[outer].rise / lines[inner].slope))) > 1:
                     self.extents[inner] = min(extent, self.extents.get(inner, extent))
 
     def _follow(self, use: Use) -> dict[Column, Line]:
@@ -153,6 +156,8 @@ class Clues:
         nodes = self._fused.region([name], self._blank).nodes
         if len(columns) > _MAX_COLUMNS or any(map(fused_within, nodes)):
             return
+        if any(node.op_type in ("ReduceMax", "ReduceMin") for node in nodes):
+            return  # the grid is taken from the data
         zeros = self._blank | {s.name: np.zeros_like(self._blank[s.name]) for s in use.sources}
 
         def first_row(column: Column, value: int) -> Array:
@@ -163,20 +168,23 @@ class Clues:
             return np.atleast_1d(operand)[:1].ravel().astype(np.float64)
 
         for column in columns:
-            step = _STEP if column.slot.dtype.itemsize > 1 else _STEP // 2
+            step = _STEP if column.slot.dtype.itemsize > 1 else _STEP // 2  # twice must fit
             origin, near, far = (first_row(column, n * step) for n in range(3))
             if origin.shape == near.shape == far.shape:
                 is_line = (near != origin) & (np.abs(origin + far - 2 * near) <= 1)
                 if is_line.sum() == 1:
                     target = int(is_line.argmax())
-                    yield column, Line(target, (far - origin)[target] / (2 * step), origin[target])
+                    moves = (first_row(column, 1 << n) - origin for n in range(step.bit_length()))
+                    rise = next(move[target] for move in moves if move[target])
+                    slope = (far - origin)[target] / (2 * step)
+                    yield column, Line(target, slope, origin[target], rise)
 
 
 def _columns(slots: Sequence[Slot]) -> list[Column]:
     return [Column(slot, index) for slot in slots for index in range(slot.columns)]
 
 
-def _uses(fused: Model[Any], slots: Sequence[Slot]) -> Iterator[Use]:
+def _uses(fused: Model[Any], slots: Sequence[Slot]) -> list[Use]:
     """Those of coords first, as they say the most."""
     tables = [slot for slot in slots if slot.dtype != bool and not slot.is_setting]
     uses = []
@@ -195,7 +203,7 @@ def _uses(fused: Model[Any], slots: Sequence[Slot]) -> Iterator[Use]:
                     sources = [slot for slot in sources if slot.is_integer]
                     value, path = outer.outputs[0], [outer]
                 uses.append(Use(value, operand, form, attributes, sources, path))
-    return iter(sorted(uses, key=lambda use: not use.is_coords))
+    return sorted(uses, key=lambda use: not use.is_coords)
 
 
 def _may_be_index(value: ir.Value) -> bool:

@@ -65,6 +65,7 @@ class Maker:
             self._rows = self._affordable(wanted)
 
     def cases(self) -> list[Case]:
+        wanted: list[tuple[str, Pattern, int]]
         if not self._plan.lists:
             wanted = [(f"random {n}", patterns.scattered, self._rows // n) for n in (1, 2, 3)]
         else:
@@ -106,18 +107,15 @@ class Maker:
         wanted = max(PROBE_ROWS, min(wanted, self._room(self._plan)))
         self._runs(self._original, self._plan.probe())
         fixed = self._original.runner.peak_bytes or 0  # such as a dense grid
-        rows = PROBE_ROWS
-        for halvings in reversed(range(int(math.log2(wanted / PROBE_ROWS)) + 1)):
+        for halvings in range(int(math.log2(wanted / PROBE_ROWS)), 0, -1):
             rows = wanted >> halvings
             self._progress("make inputs", rows, wanted)
-            feed = self._plan.feed(patterns.scattered, rows, self._random, Floats())
-            is_measured = halvings and self._runs(self._original, feed)
-            if (
-                is_measured
-                and 4 * ((self._original.runner.peak_bytes or 0) - fixed) > MEMORY_BUDGET
-            ):
-                break
-        return rows
+            feed = self._plan.feed(patterns.scattered, rows, np.random.default_rng(0), Floats())
+            if not self._runs(self._original, feed):
+                continue  # perhaps for its values, which `_case` will change
+            if 4 * ((self._original.runner.peak_bytes or 0) - fixed) > MEMORY_BUDGET:
+                return rows
+        return wanted
 
     @staticmethod
     def _room(plan: Plan) -> int:
@@ -126,8 +124,8 @@ class Maker:
 
     def _case(self, label: str, pattern: Pattern, rows: int, floats: Floats) -> Case | None:
         """A set that is refused is tried with fewer rows, a smaller box or smaller floats."""
-        retreats = itertools.product(range(3), range(2), range(self._rows.bit_length() - 3))
-        for box_halvings, is_calm, row_halvings in sorted(retreats, key=sum):
+        retreats = itertools.product(range(self._rows.bit_length() - 3), range(3), range(2))
+        for row_halvings, box_halvings, is_calm in sorted(retreats, key=sum):
             plan = _shrunk(self._plan, box_halvings)
             count = max(PROBE_ROWS, min(rows >> row_halvings, self._room(plan)))
             if all(

@@ -22,7 +22,7 @@ class Column(NamedTuple):
     """One column of an input, or with None all of it."""
 
     slot: Slot
-    index: int | None = None
+    number: int | None = None
 
 
 class Voxels(NamedTuple):

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from companionforge_rewrite.verification.making.clues import Clues
-from companionforge_rewrite.verification.making.plans import PROBE_ROWS, Column, Plan
+from companionforge_rewrite.verification.making.plans import PROBE_ROWS, Column, Plan, Voxels
 from companionforge_rewrite.verification.making.slots import Slot
 from companionforge_rewrite.verification.models import Model
 
@@ -24,7 +24,7 @@ Accepts = Callable[[Plan], bool]
 
 # A limit beyond this counts as none. A grid may be sized by the data, so a span with no limit is
 # kept small.
-_REACH = 4096
+_REACH, _BATCH_REACH = 4096, 33
 _OPEN_AXIS, _OPEN_BATCH, _OPEN_LABELS = 24, 3, 4
 _SETTINGS = (16, 64, 1, 0)
 
@@ -36,38 +36,40 @@ def beginnings(fused: Model[Any], slots: Sequence[Slot]) -> Iterator[tuple[Plan,
         clues = Clues(fused, slots, setting)
         taken = {column.slot for voxels in clues.lists for column in voxels.columns}
         others = [s for s in slots if s.is_integer and not s.is_setting and s not in taken]
-        for distinct, origin in itertools.product((False, True)[: 1 + bool(others)], (0, 1)):
+        for distinct, origin in itertools.product((False, True)[: 1 + bool(others)], (None, 0, 1)):
             spans = {Column(slot): range(1) for slot in others}
             for voxels in clues.lists:
                 for column in voxels.columns:
-                    is_axis = column != voxels.batch
-                    limit = clues.limits.get(column)
-                    is_near = limit is not None and (limit.start > 0 or len(limit) <= _REACH)
-                    start = limit.start if limit and is_near else origin * is_axis
+                    start = _start(clues.limits.get(column), origin, column == voxels.batch)
                     spans[column] = range(start, start + 1)
-                _make_room(spans, voxels.columns[::-1], voxels.batch, clues)
-            yield (
-                Plan(slots, clues.lists, spans, clues.units, frozenset(), setting, distinct),
-                clues,
-            )
+                _make_room(spans, voxels, clues)
+            plan = Plan(slots, clues.lists, spans, clues.units, setting=setting, distinct=distinct)
+            yield plan, clues
 
 
-def _make_room(
-    spans: dict[Column, range], columns: Sequence[Column], batch: Column | None, clues: Clues
-) -> None:
+def _start(limit: range | None, origin: int | None, is_batch: bool) -> int:
+    """With no `origin`, the first of the limit. A later layer may refuse that, if it is negative."""
+    guess = 0 if is_batch else origin or 0
+    if limit and (guess not in limit or (origin is None and len(limit) <= _REACH)):
+        return limit.start
+    return guess
+
+
+def _make_room(spans: dict[Column, range], voxels: Voxels, clues: Clues) -> None:
     """Widen the shortest axis until the rows fit, which matters where their number is fixed."""
-    while math.prod(len(spans[column]) for column in columns) < columns[0].slot.rows(PROBE_ROWS):
 
-        def cost(column: Column) -> tuple[bool, bool, int]:
-            span = spans[column]
-            return span.stop >= _furthest(column, span, clues), column == batch, len(span)
+    def cost(column: Column) -> tuple[bool, bool, int]:
+        span = spans[column]
+        return span.stop >= _furthest(column, span, clues), column == voxels.batch, len(span)
 
-        column = min(columns, key=cost)
+    rows = voxels.axes[0].slot.rows(PROBE_ROWS)
+    while math.prod(len(spans[column]) for column in voxels.columns) < rows:
+        column = min(voxels.columns, key=cost)
         spans[column] = range(spans[column].start, spans[column].stop + 1)
 
 
 def _furthest(column: Column, span: range, clues: Clues) -> int:
-    stops = [span.start + _REACH, span.start + clues.extents.get(column, _REACH)]
+    stops = [span.start + min(_REACH, clues.extents.get(column, _REACH))]
     if column in clues.limits:
         stops.append(clues.limits[column].stop)
     if column.slot.is_integer:
@@ -79,10 +81,12 @@ def widen(beginning: Plan, clues: Clues, fused_accepts: Accepts, both_accept: Ac
     """The fused model is asked first, as it needs no memory in proportion to a grid."""
     plan, batches = beginning, {voxels.batch for voxels in beginning.lists}
     for column, span in beginning.spans.items():
-        plan = _stretched(plan, column, _furthest(column, span, clues), fused_accepts)
-        if len(plan.spans[column]) >= _REACH:
+        reach = _BATCH_REACH if column in batches else _REACH
+        furthest = min(span.start + reach, _furthest(column, span, clues))
+        plan = _stretched(plan, column, furthest, fused_accepts)
+        if len(plan.spans[column]) >= reach:
             size = _OPEN_BATCH if column in batches else _OPEN_AXIS
-            size = _OPEN_LABELS if column.index is None else size
+            size = _OPEN_LABELS if column.number is None else size
             plan = plan.with_span(column, range(span.start, span.start + max(size, len(span))))
     if not both_accept(plan):
         widest, plan = plan, beginning
@@ -90,7 +94,7 @@ def widen(beginning: Plan, clues: Clues, fused_accepts: Accepts, both_accept: Ac
             plan = _stretched(plan, column, span.stop, both_accept)
     for column, span in plan.spans.items():
         # A table of rows, perhaps with a row of zeros. -1 is a missing neighbour in most.
-        if column.index is None and span.stop - PROBE_ROWS in (0, 1):
+        if column.number is None and span.stop - PROBE_ROWS in (0, 1):
             plan = dataclasses.replace(plan, row_indices=plan.row_indices | {column})
             with_missing = plan.with_span(column, range(-1, span.stop))
             if column.slot.dtype.kind == "i" and both_accept(with_missing):
