@@ -22,6 +22,7 @@ from companionforge_rewrite.errors import (
     RuleError,
     RuntimeUnavailableError,
 )
+from companionforge_rewrite.inspection import Inspection, inspect, list_ops, list_rules
 from companionforge_rewrite.packs import RulePack, builtin_rules
 from companionforge_rewrite.report import Layer, Miss, Report
 from companionforge_rewrite.runtime import create_session, register_kernels
@@ -36,6 +37,7 @@ __all__ = [
     "ExportError",
     "FusionPass",
     "InputError",
+    "Inspection",
     "Layer",
     "MatchFailureError",
     "Miss",
@@ -54,6 +56,9 @@ __all__ = [
     "check_shape",
     "create_session",
     "helpers",
+    "inspect",
+    "list_ops",
+    "list_rules",
     "near_miss",
     "ops",
     "optimize",

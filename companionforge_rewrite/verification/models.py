@@ -34,13 +34,6 @@ def fused_within(node: ir.Node) -> list[ir.Node]:
     return [part for part in (node, *inner) if part.domain == registry.DOMAIN]
 
 
-def contract_of(node: ir.Node) -> tuple[registry.Form, dict[str, Any]]:
-    """A fused node's form, and its attributes with their defaults."""
-    given = {name: attribute.value for name, attribute in node.attributes.items()}
-    form = registry.lookup(node.domain, node.op_type).form(given["form"])
-    return form, form.parse_attributes(given)
-
-
 def describe(node: ir.Node) -> str:
     label = f"{node.op_type} node {node.name or names(node.outputs)[0]!r}"
     if node.domain == registry.DOMAIN:

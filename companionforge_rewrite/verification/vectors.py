@@ -13,7 +13,7 @@ import onnx_ir as ir
 from companionforge_rewrite import files, registry
 from companionforge_rewrite.errors import ModelError
 from companionforge_rewrite.verification import feeds
-from companionforge_rewrite.verification.models import Model, contract_of, declaration, names
+from companionforge_rewrite.verification.models import Model, declaration, names
 from companionforge_rewrite.verification.worker import Arrays
 
 _MAX_NAME = 80
@@ -46,7 +46,7 @@ def save_nodes(fused: Model[Any], cases: Sequence[feeds.Case], folder: Path) -> 
 
 def _operands(node: ir.Node, known: Arrays) -> tuple[Arrays, Arrays]:
     """By the names that the op's signature gives them."""
-    form, _ = contract_of(node)
+    form, _ = registry.form_of(node)
     inputs, outputs = (
         {operand.name: known[value.name] for operand, value in pairs if value and value.name}
         for pairs in (

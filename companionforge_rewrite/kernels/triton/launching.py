@@ -13,6 +13,7 @@ from companionforge_rewrite.kernels.backend import NO_FAULT
 from companionforge_rewrite.kernels.triton.interpreter import interpret
 
 ITEMS = 256  # what a program takes of a flat list
+OPTIONS = {"enable_fp_fusion": True}  # Triton's default changes in 3.10
 _CLEAR = 2**63 - 1
 
 
@@ -38,8 +39,8 @@ class Kernel:
     def launch(self, grid: tuple[int, ...], first: Tensor, *others: Any, **named: Any) -> None:
         if 0 in grid:
             return
-        if first.is_cuda:
-            self.compiled[grid](first, *others, **named)
+        if first.is_cuda and not triton.knobs.runtime.interpret:
+            self.compiled[grid](first, *others, **OPTIONS, **named)
         else:
             interpret(self.compiled.fn, grid, (first, *others), named)
 

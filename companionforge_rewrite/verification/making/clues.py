@@ -21,7 +21,7 @@ from companionforge_rewrite.graphs import ancestors, reads
 from companionforge_rewrite.verification.making.patterns import Window
 from companionforge_rewrite.verification.making.plans import Column, Plan, Voxels
 from companionforge_rewrite.verification.making.slots import Slot
-from companionforge_rewrite.verification.models import Model, contract_of, fused_within
+from companionforge_rewrite.verification.models import Model, fused_within
 
 _STEP = 64  # a multiple of the usual windows and factors, so that dividing by them is exact
 _MAX_COLUMNS = 128
@@ -190,7 +190,7 @@ def _uses(fused: Model[Any], slots: Sequence[Slot]) -> list[Use]:
     uses = []
     for outer in fused.graph:
         for node in fused_within(outer):
-            form, attributes = contract_of(node)
+            form, attributes = registry.form_of(node)
             for operand, value in zip(form.inputs, node.inputs, strict=True):
                 if value is None or operand.dtypes == registry.FLOATS or not operand.axes:
                     continue
