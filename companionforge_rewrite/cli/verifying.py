@@ -30,11 +30,12 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    from companionforge_rewrite.inspection.text import columns
     from companionforge_rewrite.verification import run_file
-    from companionforge_rewrite.verification.outcome import aligned
 
     outputs = run_file(arguments.model, arguments.inputs, arguments.output, arguments.backend)
-    print(*aligned((name, f"{x.dtype}{list(x.shape)}") for name, x in outputs.items()), sep="\n")
+    rows = [(name, f"{array.dtype}{list(array.shape)}") for name, array in outputs.items()]
+    print(*columns(rows, indent=""), sep="\n")
 
 
 def _bench(arguments: argparse.Namespace) -> None:

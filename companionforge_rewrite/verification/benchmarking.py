@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 from companionforge_rewrite.engine.stages import Progress
 from companionforge_rewrite.errors import InputError, RunError
+from companionforge_rewrite.inspection.text import columns
 from companionforge_rewrite.report import SCHEMA_VERSION, printable
 from companionforge_rewrite.runtime import BackendName
 from companionforge_rewrite.verification import feeds, pairs
 from companionforge_rewrite.verification.making import Maker
 from companionforge_rewrite.verification.models import Model, StrPath, names
-from companionforge_rewrite.verification.outcome import aligned, shapes_line
+from companionforge_rewrite.verification.outcome import shapes_line
 from companionforge_rewrite.verification.pairs import Layer
 from companionforge_rewrite.verification.runners import ChildProcess, Cost
 from companionforge_rewrite.verification.worker import Arrays, Program
@@ -59,11 +60,12 @@ class Benchmark:
             ["", "", "original", "fused", "", "original", "fused"],
             ["layer", "op", "ms", "ms", "speed-up", "MiB", "MiB"],
         ]
-        rows = [timing.cells() for timing in (*self.layers, self.model)]
+        rows = heads + [timing.cells() for timing in (*self.layers, self.model)]
+        table = [[name, op, *(f"{figure:>8}" for figure in figures)] for name, op, *figures in rows]
         return "\n".join(
             [
                 printable(shapes_line(self.label, self.inputs)),
-                *aligned(heads + rows, right=range(2, 7)),
+                *columns(table, indent=""),
                 "Numerics: not checked",
             ]
         )
@@ -91,7 +93,7 @@ def bench(
         else:
             case = feeds.read_one(inputs, pair.original.graph)
         layers = pair.layers({*pair.twins, *case.feed})
-        columns = []
+        sides = []
         for kind, model in (("original", pair.original), ("fused", pair.fused)):
             costs: list[Cost] = []
             with contextlib.closing(model.runner) as child:
@@ -102,11 +104,9 @@ def bench(
                         costs.append(child.measure(program, feed, repeats))
                 except RunError as error:
                     raise InputError(f"{model.path} cannot run on {case.label}: {error}") from None
-            columns.append(costs)
+            sides.append(costs)
     titles = [("whole model", ""), *((x.node.name or x.results[0], x.node.op_type) for x in layers)]
-    whole, *timings = (
-        Timing(*title, *costs) for title, *costs in zip(titles, *columns, strict=True)
-    )
+    whole, *timings = (Timing(*title, *costs) for title, *costs in zip(titles, *sides, strict=True))
     return Benchmark(backend, case.label, case.shapes, whole, tuple(timings))
 
 

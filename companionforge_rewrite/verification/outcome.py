@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from companionforge_rewrite.comparison import Comparison
+from companionforge_rewrite.inspection.text import columns
 from companionforge_rewrite.report import SCHEMA_VERSION, printable
 
 
@@ -37,7 +38,7 @@ class Trial:
     def lines(self) -> Iterator[str]:
         yield shapes_line(self.label, self.inputs)
         rows = [(c.name, f"{c.dtype}{list(c.shape)}", _verdict(c)) for c in self.outputs]
-        yield from (f"  {line}" for line in aligned(rows))
+        yield from columns(rows)
         yield from (f"  {crossing}" for crossing in self.crossings)
 
 
@@ -107,16 +108,3 @@ class Verification:
         if self.failure and self.failure.saved:
             lines.append(f"The failing input is in {self.failure.saved}")
         return "\n".join(map(printable, lines))
-
-
-def aligned(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
-    """Rows of a table. The columns numbered in `right` are aligned that way."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if column in right else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    ]

@@ -154,7 +154,7 @@ def test_input_that_only_the_fused_model_refuses_fails(tmp_path):
 
 
 def thresholded(g, logits):
-    kept = g.Gather(g.NonZero(g.Greater(g.Gather(logits, 0, axis=1), 0.0)), 0)
+    kept = g.Gather(g.NonZero(g.Greater(g.Gather(g.Erf(logits), 0, axis=1), 0.0)), 0)
     return [g.Tanh(g.Gather(logits, kept))]
 
 
