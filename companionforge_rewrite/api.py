@@ -97,13 +97,15 @@ def optimize_file(
     skip: Sequence[str] = (),
     expect: Mapping[str, int] | None = None,
     verify: bool | verification.Inputs = False,
+    tolerance: float | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Fuse the model at `source` and write it to `target`, which may be the same file.
 
     With no `target`, nothing is written. Nor is anything if fewer layers of an op fuse than
     `expect` says, or if the outputs change on the inputs in `verify`, which True makes up. Both
-    raise CheckError. `progress(step, done, total)` is called as work goes on.
+    raise CheckError. `tolerance` is that of `verify`. `progress(step, done, total)` is called as
+    work goes on.
     """
     chosen = choose(rules, only, skip)
     model = files.load(Path(source))
@@ -118,7 +120,7 @@ def optimize_file(
     def check(draft: Path) -> None:
         nonlocal report
         inputs = None if isinstance(verify, bool) else verify
-        result = verification.verify(source, draft, inputs, progress=progress)
+        result = verification.verify(source, draft, inputs, tolerance=tolerance, progress=progress)
         if not result:
             failed = dataclasses.replace(report, numerics="checked, and the outputs differ")
             raise CheckError(f"{failed}\n{result}")

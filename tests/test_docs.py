@@ -15,7 +15,14 @@ def test_generated_pages_are_current():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/pytorch.md", "docs/triton.md", "docs/usage.md", "docs/writing-rules.md"],
+    [
+        "README.md",
+        "docs/pytorch.md",
+        "docs/triton.md",
+        "docs/usage.md",
+        "docs/verify.md",
+        "docs/writing-rules.md",
+    ],
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
     shutil.copy(TESTDATA / "demo/block.onnx", tmp_path / "model.onnx")

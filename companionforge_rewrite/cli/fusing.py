@@ -45,7 +45,8 @@ def _optimize(arguments: argparse.Namespace) -> None:
             arguments,
             None if arguments.dry_run else target,
             expect=dict(arguments.expect),
-            verify=arguments.inputs or arguments.verify,
+            verify=arguments.inputs or arguments.verify or arguments.tolerance is not None,
+            tolerance=arguments.tolerance,
         )
         if draft:
             draft.write_text(report.to_json())
@@ -106,6 +107,12 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         action="extend",
         default=[],
         help="verify on these .npz files or test-data folders, and not on made-up inputs",
+    )
+    optimize.add_argument(
+        "--tolerance",
+        metavar="X",
+        type=float,
+        help="verify floats to this (default: by their dtype)",
     )
 
     explain = commands.add_parser(

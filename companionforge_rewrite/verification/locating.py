@@ -49,7 +49,7 @@ def _search(pair: Pair[Any], feed: Arrays) -> Culprit | None:
     if not differences:
         return None
     first = next(iter(differences.values()))
-    return Culprit(f"{clear}, but rounding grows past the tolerance: {first}")
+    return Culprit(f"{clear}, but the model magnifies their rounding past --tolerance: {first}")
 
 
 def _title(pair: Pair[Any], layer: Layer, known: Arrays) -> str:

@@ -201,6 +201,14 @@ def test_a_crossing_hides_no_fault_before_or_after_it(tmp_path, on_the_edge):
     assert "Sin node" in cf.verify(*pair(tmp_path, model, nudged(2e-5, after)), feed).failure.reason
 
 
+def test_magnified_rounding_fails_with_no_layer_blamed(tmp_path):
+    model = two_convolutions(lambda g, x: [g.Sin(g.Mul(x, 1000.0))])
+    paths = pair(tmp_path, model, nudged(2e-5))
+    failure = cf.verify(*paths, voxels()).failure
+    assert (failure.layer, "magnifies their rounding" in failure.reason) == (None, True)
+    assert cf.verify(*paths, voxels(), tolerance=0.1)
+
+
 @pytest.mark.parametrize("inputs", [None, voxels()])
 @pytest.mark.parametrize(
     "blank",

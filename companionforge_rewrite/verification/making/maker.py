@@ -158,7 +158,8 @@ class Maker:
 
 
 def _title(window: Window) -> str:
-    return f"a solid {' x '.join(map(str, window.size))} block"
+    start = [start % size for size, start in zip(*window, strict=True)]
+    return f"a solid {' x '.join(map(str, window.size))} block" + f" at {start}" * any(start)
 
 
 def _shrunk(plan: Plan, halvings: int) -> Plan:
