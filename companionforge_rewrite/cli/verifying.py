@@ -86,7 +86,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     verify.add_argument(
         "--strict",
         action="store_true",
-        help="fail if rounding across a threshold changes an output",
+        help="fail even if only rounding at a threshold differs",
     )
     verify.add_argument(
         "--save-vectors", metavar="DIR", type=Path, help="write each fused node as an ONNX test"

@@ -28,13 +28,23 @@ def locate(pair: Pair[Any], feed: Arrays, symptom: str) -> Culprit:
         return Culprit(f"{symptom}. Its layers cannot be run alone: {error}")
 
 
-def _search(pair: Pair[Any], feed: Arrays) -> Culprit | None:
+def original_values(pair: Pair[Any], feed: Arrays) -> Arrays:
+    return feed | pair.original.compute(pair.twins, feed)
+
+
+def diverging_layer(pair: Pair[Any], known: Arrays) -> Culprit | None:
     """Run each layer on the original's values, so that none is blamed for an earlier one."""
-    known = feed | pair.original.compute(pair.twins, feed)
     for layer in pair.layers(known):
         if fault := _fault(pair, layer.results, known):
             reason = "is the first layer to diverge on the original's own inputs to it"
             return Culprit(f"{_title(pair, layer, known)} {reason}: {fault}", layer, known)
+    return None
+
+
+def _search(pair: Pair[Any], feed: Arrays) -> Culprit | None:
+    known = original_values(pair, feed)
+    if culprit := diverging_layer(pair, known):
+        return culprit
     clear = "every fused layer agrees on the original's own inputs to it"
     try:
         differences = pair.differences(pair.fused.compute(pair.twins, feed), known)

@@ -14,21 +14,26 @@ from companionforge_rewrite.report import SCHEMA_VERSION, printable
 
 @dataclass(frozen=True)
 class Crossing:
-    """Floats that agree within rounding, and yet fall on two sides of a threshold."""
+    """Floats that agree within rounding, and yet part at a `threshold` or in a `division`."""
 
+    kind: str
     node: str
     values: tuple[str, ...]
     detail: str
 
     def __str__(self) -> str:
-        return f"rounding takes {', '.join(self.values)} across a threshold at {self.node}" + (
-            f": {self.detail}" * bool(self.detail)
-        )
+        values = " and ".join(self.values)
+        if self.kind == "division":
+            return (
+                f"a divisor near zero magnifies rounding in {values} at {self.node}: {self.detail}"
+            )
+        detail = f": {self.detail}" * bool(self.detail)
+        return f"rounding takes {values} across a threshold at {self.node}{detail}"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One set of inputs. After a crossing, `outputs` are those with it decided as the original."""
+    """One set of inputs. After a crossing, `outputs` go on from the original's floats."""
 
     label: str
     inputs: dict[str, tuple[int, ...]]
@@ -94,8 +99,8 @@ class Verification:
         parts = [f"same outputs on {sets} with the {self.backend} back end"]
         if errors:
             parts.append(f"largest error {max(errors):.1e}")
-        if self.crossings:
-            parts.append("once thresholds that rounding crosses are decided as in the original")
+        if kinds := sorted({crossing.kind for crossing in self.crossings}):
+            parts.append(f"apart from rounding at a {' and a '.join(kinds)}")
         return self.failure.reason if self.failure else "; ".join([", ".join(parts), *self.notes])
 
     def to_json(self) -> str:

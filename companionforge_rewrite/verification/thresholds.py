@@ -1,7 +1,11 @@
-"""Telling a fault from a logit that rounds across a threshold, and so changes a whole mesh."""
+"""Telling a fault from a logit that rounds across a threshold, and so changes a whole mesh.
+
+A divisor near zero is of the same kind: a vertex between two such logits may land anywhere.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -12,6 +16,7 @@ from companionforge_rewrite.verification.outcome import Crossing
 from companionforge_rewrite.verification.pairs import Pair
 from companionforge_rewrite.verification.worker import Arrays
 
+_DIVISIONS = {"Div", "Reciprocal"}
 _STEPS = {
     *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Sign", "NonZero"),
     *("Round", "Floor", "Ceil", "ArgMax", "ArgMin", "Hardmax", "TopK", "ThresholdedRelu"),
@@ -27,17 +32,19 @@ class _Decision(NamedTuple):
     sources: list[str]
 
 
-def _is_step(node: ir.Node) -> bool:
+def _is_step(node: ir.Node, varying: Container[str]) -> bool:
+    if node.op_type in _DIVISIONS:
+        return names(node.inputs)[-1] in varying
     if node.op_type == "Cast":
         return not ir.DataType(node.attributes.get_int("to", 0)).is_floating_point()
     return node.op_type in _STEPS
 
 
 def _decisions(pair: Pair[Any]) -> list[_Decision]:
-    twins, found = set(pair.twins), []
+    twins, varying, found = set(pair.twins), set(pair.fused.varying), []
     for name in pair.twins:
         nodes, sources = pair.fused.region([name], twins)
-        if sources and (steps := [node for node in nodes if _is_step(node)]):
+        if sources and (steps := [node for node in nodes if _is_step(node, varying)]):
             found.append(_Decision(name, steps[0], sources))
     return found
 
@@ -64,15 +71,18 @@ def explain(pair: Pair[Any], feed: Arrays) -> tuple[list[Comparison], list[Cross
         results = [c for c in comparisons if c.name not in hidden]
         if not any(result.difference for result in results):
             return (results, crossings) if crossings else None
-        differing = {c.name for c in comparisons if c.difference}
+        differing = {c.name: c.difference for c in comparisons if c.difference}
         decision = next((d for d in decisions if d.result in differing), None)
-        if decision is None or differing.intersection(decision.sources):
+        if decision is None or differing.keys() & decision.sources:
             return None
         unpinned = (name for name in decision.sources if name in expected and name not in pinned)
         if not (floats := [name for name in unpinned if is_float(expected[name].dtype)]):
             return None
-        detail = _example(decision, floats[0], actual, expected)
-        crossings.append(Crossing(describe(decision.node), tuple(floats), detail))
+        if decision.node.op_type in _DIVISIONS:
+            kind, detail = "division", differing[decision.result]
+        else:
+            kind, detail = "threshold", _example(decision, floats[0], actual, expected)
+        crossings.append(Crossing(kind, describe(decision.node), tuple(floats), detail))
         pinned |= {name: expected[name] for name in floats}
 
 

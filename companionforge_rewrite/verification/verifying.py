@@ -82,6 +82,9 @@ def _try(pair: Pair[Any], case: Case, strict: bool) -> tuple[Trial, Culprit | No
         return Trial(label, shapes, tuple(outputs)), None
     try:
         explained = thresholds.explain(pair, feed)
+        # Rounding is an excuse only for layers that are right.
+        if explained and locating.diverging_layer(pair, locating.original_values(pair, feed)):
+            explained = None
     except (RunError, ModelError):
         explained = None
     if explained is None:

@@ -6,6 +6,7 @@ original meets a stock onnxruntime, and starts quickly.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import json
@@ -133,8 +134,9 @@ class _PeakMemory:
         self._start = None
         if sys.platform == "linux":
             ctypes.CDLL(None).malloc_trim(0)  # or what was freed would be used again unseen
-            Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-            self._start = self._high_water()
+            with contextlib.suppress(OSError):  # a sandbox may have no such file
+                Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+                self._start = self._high_water()
 
     def peak(self) -> int | None:
         return None if self._start is None else self._high_water() - self._start

@@ -1,5 +1,7 @@
 """Made-up inputs, for the ways in which coords and tables reach a fused node."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -134,6 +136,8 @@ def test_layers_in_a_branch_are_fed_too(tmp_path):
 
 
 def test_rows_stop_growing_before_memory_runs_out(tmp_path, monkeypatch):
+    if not Path("/proc/self/clear_refs").exists():
+        pytest.skip("this system cannot measure a peak")
     monkeypatch.setattr(maker, "MEMORY_BUDGET", 2**25)
     feeds = made_up(tmp_path, "attention/masked_fill_shifted/dynamo", voxels=20_000)
     assert 100 < len(feeds[1]["coords"]) < 3000

@@ -201,6 +201,13 @@ def test_a_crossing_hides_no_fault_before_or_after_it(tmp_path, on_the_edge):
     assert "Sin node" in cf.verify(*pair(tmp_path, model, nudged(2e-5, after)), feed).failure.reason
 
 
+def test_a_divisor_near_zero_is_reported_as_that(tmp_path):
+    model = two_convolutions(lambda g, x: [g.Div(1.0, x)])
+    result = cf.verify(*pair(tmp_path, model, nudged(2e-5)), voxels())
+    assert result.passed
+    assert [crossing.kind for crossing in result.crossings] == ["division"]
+
+
 def test_magnified_rounding_fails_with_no_layer_blamed(tmp_path):
     model = two_convolutions(lambda g, x: [g.Sin(g.Mul(x, 1000.0))])
     paths = pair(tmp_path, model, nudged(2e-5))
@@ -346,6 +353,29 @@ def test_a_bad_npz_gets_one_line(capsys, write, message):
     assert not Path("out.npz").exists()
 
 
+def test_functions_defaults_and_text_formats_are_followed(tmp_path):
+    inner = two_convolutions()
+    constants = [
+        onnx.helper.make_node("Constant", [], [x.name], value=x) for x in inner.graph.initializer
+    ]
+    signature = (["feats", "coords"], [inner.graph.output[0].name])
+    nodes = [*constants, *inner.graph.node]
+    function = onnx.helper.make_function("local", "Block", *signature, nodes, inner.opset_import)
+    g, feats, coords = s.start()
+    g.graph.opset_imports["local"] = 1
+    g.graph.inputs.append(gain := g.constant(2.0))
+    gain.dtype, gain.shape = ir.DataType.FLOAT, ir.Shape([])
+    model = g.model(
+        g.Mul(g.Block(feats, coords, domain="local"), gain), functions=[ir.from_proto(function)]
+    )
+    onnx.save(model, "in.textproto")
+    assert cf.optimize_file("in.textproto", "out.onnx", verify=True).verified
+    planting.wrong_weight(1)(fused := ir.load("out.onnx"))
+    ir.save(fused, "out.onnx")
+    result = cf.verify("in.textproto", "out.onnx", voxels() | {gain.name: np.float32(3)})
+    assert result.failure.layer == fused_nodes(fused, "SparseConv3D")[1].name
+
+
 def test_models_that_are_no_pair_are_refused(tmp_path):
     original, fused = pair(tmp_path, s.conv_model())
     with pytest.raises(cf.ModelError, match="give the unfused model first"):
@@ -404,6 +434,6 @@ def test_bench_measures_the_model_and_each_layer(external):
     result = cf.bench(external, "fused.onnx", voxels(), repeats=1)
     assert [layer.op for layer in result.layers] == ["SparseConv3D"] * 2
     costs = [cost for x in (result.model, *result.layers) for cost in (x.original, x.fused)]
-    assert all(cost.seconds > 0 and cost.peak_bytes >= 0 for cost in costs)
+    assert all(cost.seconds > 0 for cost in costs)
     assert json.loads(result.to_json())["model"]["fused"]["seconds"] == result.model.fused.seconds
     assert "whole model" in str(result)

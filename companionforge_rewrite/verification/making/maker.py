@@ -71,7 +71,7 @@ class Maker:
         else:
             wanted = [
                 ("faces and corners", patterns.faces, self._rows * 3 // 4),
-                *((_title(window), window, self._rows) for window in self._windows),
+                *((_title(window), window.filled, self._rows) for window in self._windows),
                 ("scattered", patterns.scattered, self._rows * 7 // 8),
             ]
         made = (self._case(*each, Floats()) for each in wanted if not self._is_broken)
@@ -80,7 +80,7 @@ class Maker:
     def spares(self) -> Iterator[Case]:
         """Other floats, for a model in which the usual ones leave an output empty or NaN."""
         for label, floats in _SPARE_FLOATS.items():
-            if case := self._case(f"{label} floats", self._windows[0], self._rows, floats):
+            if case := self._case(f"{label} floats", self._windows[0].filled, self._rows, floats):
                 yield case
 
     def typical(self) -> Case:

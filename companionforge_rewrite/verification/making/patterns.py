@@ -23,7 +23,7 @@ class Window(NamedTuple):
     size: tuple[int, ...] = (8, 8, 8)
     start: tuple[int, ...] = (0, 0, 0)
 
-    def __call__(self, box: Box) -> Array:
+    def filled(self, box: Box) -> Array:
         """One whole window, and the same in the last batch item, which it must not mix with."""
         spans = []
         for axis, size, start in zip(box[1:], self.size, self.start, strict=True):

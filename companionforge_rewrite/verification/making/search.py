@@ -48,7 +48,7 @@ def beginnings(fused: Model[Any], slots: Sequence[Slot]) -> Iterator[tuple[Plan,
 
 
 def _start(limit: range | None, origin: int | None, is_batch: bool) -> int:
-    """With no `origin`, the first of the limit. A later layer may refuse that, if it is negative."""
+    """With no `origin`, the first of the limit. If that is negative, a later layer may refuse."""
     guess = 0 if is_batch else origin or 0
     if limit and (guess not in limit or (origin is None and len(limit) <= _REACH)):
         return limit.start
