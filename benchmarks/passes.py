@@ -24,7 +24,8 @@ def chain(length: int) -> ir.Model:
             copy = ir.node(node.op_type, inputs, node.attributes, num_outputs=len(node.outputs))
             graph.append(copy)
             values.update(zip(node.outputs, copy.outputs, strict=True))
-        graph.outputs[0] = values[block.outputs[0]]
+        graph.outputs[0] = last = values[block.outputs[0]]
+        last.type, last.shape = block.outputs[0].type, block.outputs[0].shape
     return model
 
 

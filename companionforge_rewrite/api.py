@@ -83,7 +83,7 @@ def optimize(
     if files.external_tensors(converted):
         raise ModelError("the model's external weights are not loaded: use optimize_file")
     report = run_rules(converted, chosen)
-    if report.layers:
+    if report.changed:
         model.CopyFrom(ir.to_proto(converted))
     return report
 
@@ -127,9 +127,9 @@ def optimize_file(
         report = report.checked(result.summary)
 
     is_asked = verify is not False and verify is not None
-    if is_asked and not report.layers:
+    if is_asked and not report.changed:
         report = dataclasses.replace(report, numerics="not checked, as nothing was fused")
-    is_checked = is_asked and bool(report.layers)
+    is_checked = is_asked and report.changed
     if progress and (target is not None or is_checked):
         progress("save", 0, 1)
     if target is not None:
@@ -159,4 +159,4 @@ class FusionPass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> FusionResult:
         self.report = run_rules(model, self._rules)
-        return FusionResult(model, bool(self.report.layers), self.report)
+        return FusionResult(model, self.report.changed, self.report)

@@ -17,11 +17,10 @@ def test_generated_pages_are_current():
     "page",
     [
         "README.md",
-        "docs/pytorch.md",
-        "docs/triton.md",
-        "docs/usage.md",
-        "docs/verify.md",
-        "docs/writing-rules.md",
+        *(
+            f"docs/{n}.md"
+            for n in ("inspect", "pytorch", "triton", "usage", "verify", "writing-rules")
+        ),
     ],
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):

@@ -38,10 +38,9 @@ class Pair(Generic[AnyRunner]):
     def __init__(
         self, original: Model[ChildProcess], fused: Model[AnyRunner], tolerance: float | None
     ) -> None:
-        if original.fused_nodes:
+        if original.fused_nodes and not fused.fused_nodes:
             raise ModelError(
-                f"{original.path} has {registry.DOMAIN} nodes, so it is no original: give the "
-                "unfused model first"
+                f"only {original.path} has {registry.DOMAIN} nodes: give the unfused model first"
             )
         for kind in ("inputs", "outputs"):
             before, after = (names(getattr(model.graph, kind)) for model in (original, fused))
@@ -94,4 +93,6 @@ def opened(
         raise ValueError(f"backend takes one of {', '.join(BACKENDS)}, not {backend!r}")
     with contextlib.closing(ChildProcess()) as child, contextlib.closing(runner):
         reference = Model(original, child, None, threads=1)
+        if reference.fused_nodes:  # it was fused further
+            reference = reference.using("cpu", threads=1)
         yield Pair(reference, Model(fused, runner, backend), tolerance)

@@ -62,6 +62,8 @@ def verify(
                 failure = locating.record(pair, case.feed, culprit, parent)
                 return Verification(backend, tuple(trials), failure)
         notes = _check_evidence(pair, trials, is_made_up=inputs is None)
+        if pair.original.fused_nodes:
+            notes.append("the original has fused nodes too, which ran on the cpu back end")
         if save_vectors is not None:
             notes += vectors.save_nodes(pair.fused, cases, Path(save_vectors))
     return Verification(backend, tuple(trials), None, tuple(notes))

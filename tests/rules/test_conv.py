@@ -184,7 +184,7 @@ def test_layers_that_share_a_table_all_fuse_around_a_residual():
     first = s.one_product(g, s.masked_rows(g, feats, table), out=4)
     second = s.one_product(g, s.masked_rows(g, g.Relu(first), table), out=4)
     fused, _ = fuse(g.model(g.Add(second, first)), FEEDS)
-    assert op_types(fused) == ["SparseConv3D", "Relu", "SparseConv3D", "Add"]
+    assert op_types(fused) == ["SparseConv3D", "SparseConv3D"]
 
 
 def test_taps_that_accumulate_onto_a_residual():
@@ -192,7 +192,7 @@ def test_taps_that_accumulate_onto_a_residual():
     rows, out = s.masked_rows(g, feats, s.checked_table(g, coords)), g.Tanh(feats)
     for tap in range(27):
         out = g.Add(out, g.MatMul(g.Gather(rows, tap, axis=1), g.weight(4, 4)))
-    assert op_types(fuse(g.model(out), FEEDS)[0]) == ["Tanh", "SparseConv3D", "Add"]
+    assert op_types(fuse(g.model(out), FEEDS)[0]) == ["Tanh", "SparseConv3D"]
 
 
 def test_products_that_are_gathered_after_multiplying():

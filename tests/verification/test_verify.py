@@ -376,6 +376,13 @@ def test_functions_defaults_and_text_formats_are_followed(tmp_path):
     assert result.failure.layer == fused_nodes(fused, "SparseConv3D")[1].name
 
 
+def test_a_partly_fused_original_is_noted(tmp_path):
+    onnx.save(two_convolutions(), "in.onnx")
+    cf.optimize_file("in.onnx", "half.onnx", skip=["combine.*"])
+    report = cf.optimize_file("half.onnx", "out.onnx", verify=voxels())
+    assert "the original has fused nodes too" in report.numerics
+
+
 def test_models_that_are_no_pair_are_refused(tmp_path):
     original, fused = pair(tmp_path, s.conv_model())
     with pytest.raises(cf.ModelError, match="give the unfused model first"):
