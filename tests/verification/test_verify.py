@@ -138,9 +138,10 @@ def test_a_layer_is_found_where_its_values_have_no_twins(tmp_path):
 
 def test_a_fault_outside_the_layers_is_not_blamed_on_them(tmp_path):
     def fault(model):
-        fused_nodes(model, "Relu")[0].op_type = "Abs"
+        fused_nodes(model, "Neg")[0].op_type = "Abs"
 
-    result = cf.verify(*pair(tmp_path, two_convolutions(), fault), voxels())
+    model = two_convolutions(lambda g, x: [g.Exp(g.Neg(x))])
+    result = cf.verify(*pair(tmp_path, model, fault), voxels())
     assert not result
     assert result.failure.layer is None
     assert "but Abs node" in result.failure.reason
