@@ -29,8 +29,10 @@ from companionforge_rewrite.packs import RulePack, builtin_rules
 from companionforge_rewrite.report import Layer, Miss, Report
 from companionforge_rewrite.runtime import create_session, register_kernels
 from companionforge_rewrite.shapes import check_shape
+from companionforge_rewrite.verification import Benchmark, Verification, bench, verify
 
 __all__ = [
+    "Benchmark",
     "CheckError",
     "CompanionforgeError",
     "ContractError",
@@ -50,9 +52,11 @@ __all__ = [
     "SnapshotError",
     "Stage",
     "StagedRule",
+    "Verification",
     "any_node",
     "apply_fusion_rules",
     "assert_same_graph",
+    "bench",
     "builtin_rules",
     "check_shape",
     "create_session",
@@ -69,4 +73,5 @@ __all__ = [
     "rule",
     "rule_per_op",
     "snapshot",
+    "verify",
 ]

@@ -19,7 +19,7 @@ def test_generated_pages_are_current():
         "README.md",
         *(
             f"docs/{n}.md"
-            for n in ("diff", "inspect", "pytorch", "triton", "usage", "writing-rules")
+            for n in ("diff", "inspect", "pytorch", "triton", "usage", "verify", "writing-rules")
         ),
     ],
 )

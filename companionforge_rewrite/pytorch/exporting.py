@@ -14,6 +14,7 @@ import torch
 
 from companionforge_rewrite import files
 from companionforge_rewrite.api import optimize
+from companionforge_rewrite.comparison import TOLERANCES
 from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch import checking
 from companionforge_rewrite.pytorch.branches import Branches
@@ -82,7 +83,7 @@ def export(
         raise ExportError(f"output_names takes a new name for each of {list(wanted[_EXAMPLE])}")
     if tolerance is None:
         dtypes = {x.dtype for x in (*module.parameters(), *call.inputs.values())}
-        tolerance = 1e-2 if torch.float16 in dtypes else 1e-4
+        tolerance = TOLERANCES["float16" if torch.float16 in dtypes else "float32"]
     branches = Branches()
     with traceable_tensors(), _not_training(module):
         program = trace(lambda: copy.deepcopy(twin), call, sizes, branches, axes)
@@ -96,7 +97,7 @@ def export(
             checker.check(label, inputs, wanted[label])
 
     files.save(model, Path(path), external=False, check=check)
-    return report
+    return report and report.checked(f"same outputs as the module on {' and '.join(examples)}")
 
 
 def _examples(call: Call, others: Sequence[Call], axes: Axes) -> dict[str, Tensors]:
