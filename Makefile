@@ -16,10 +16,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Where they are set, these halve a peer's BLAS.
+unexport OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
+
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/kernels.py
-	$(BIN)/python benchmarks/exports.py
-	$(BIN)/python benchmarks/passes.py
+	$(BIN)/python -m pip install --quiet -e '.[bench]'
+	$(BIN)/python benchmarks/targets.py --chart docs/speed.svg
 
 # On a machine whose torch sees a GPU. It uses that Python, not the virtual environment's CPU torch.
 gpu:

@@ -1,5 +1,3 @@
-import sys
+from companionforge_rewrite.cli import run
 
-from companionforge_rewrite.cli import main
-
-sys.exit(main())
+run()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from companionforge_rewrite.registry import DOMAIN, limits_of
+from companionforge_rewrite.terminal import printable
 
 SCHEMA_VERSION = 1
 MAX_LISTED_MISSES = 10
@@ -166,8 +167,3 @@ def _module_of(node: ir.Node) -> str:
     ):
         return "".join(scopes[-2:-1])  # the last is the op's own name
     return ".".join((node.name or "").split("/")[1:-1])
-
-
-def printable(text: str) -> str:
-    """Escape what a terminal would act on, as names in a model are anyone's text."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -30,7 +30,7 @@ def load(value: Any, index: t.Index) -> Expr:
         array = contents(value)
         # An index is out of range only in the arm of a choice that is not taken.
         if all(0 <= digit < size for digit, size in zip(index, array.shape, strict=True)):  # type: ignore[operator]
-            return number(array[index])
+            return number(array[index])  # type: ignore[index]
     match index:
         case (t.Unsorted(order, row),) if order is value:
             return row

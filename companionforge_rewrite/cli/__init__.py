@@ -4,13 +4,15 @@ Each module adds its commands, whose `run` returns an exit status, or None for s
 """
 
 import argparse
+import gc
 import importlib.metadata
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from companionforge_rewrite.cli import diffing, fusing, inspecting, verifying
 from companionforge_rewrite.errors import CheckError, CompanionforgeError
-from companionforge_rewrite.report import printable
+from companionforge_rewrite.terminal import printable
 
 FAILED_CHECK = 1
 BAD_INPUT = 2
@@ -45,3 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = printable(" ".join(f"{kind}{error}".split()))
         print(f"cf-rewrite: error: {message}", file=sys.stderr)
         return BAD_INPUT
+
+
+def run() -> NoReturn:
+    """As a process. Graphs are cyclic and last to its end, so collecting would only cost time."""
+    gc.disable()
+    status = main()
+    gc.freeze()
+    sys.exit(status)

@@ -7,17 +7,16 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from companionforge_rewrite import files, registry
-from companionforge_rewrite.api import optimize_file
+import companionforge_rewrite as cf
 from companionforge_rewrite.cli.progress import ProgressPrinter
 from companionforge_rewrite.errors import ModelError
-from companionforge_rewrite.packs import builtin_rules, load_pack
-from companionforge_rewrite.report import Report
 
 
-def _fuse(arguments: argparse.Namespace, target: Path | None, **checks: Any) -> Report:
-    rules = [*builtin_rules(), *(rule for pack in arguments.rules for rule in load_pack(pack))]
-    return optimize_file(
+def _fuse(arguments: argparse.Namespace, target: Path | None, **checks: Any) -> cf.Report:
+    from companionforge_rewrite.packs import load_pack
+
+    rules = [*cf.builtin_rules(), *(rule for pack in arguments.rules for rule in load_pack(pack))]
+    return cf.optimize_file(
         arguments.model,
         target,
         rules,
@@ -29,6 +28,8 @@ def _fuse(arguments: argparse.Namespace, target: Path | None, **checks: Any) -> 
 
 
 def _optimize(arguments: argparse.Namespace) -> None:
+    from companionforge_rewrite import files
+
     source, target, report_path = arguments.model, arguments.output, arguments.report
     if target is None and not arguments.dry_run:
         arguments.parser.error("give -o OUT, or --dry-run")
@@ -59,6 +60,8 @@ def _explain(arguments: argparse.Namespace) -> None:
 
 
 def _expectation(text: str) -> tuple[str, int]:
+    from companionforge_rewrite import registry
+
     op, _, count = text.partition("=")
     names = [known.name for known in registry.OPS]
     if op not in names or not count.isdecimal():

@@ -10,7 +10,7 @@ import pygraphviz
 
 from companionforge_rewrite.diffing.outline import SCOPE, Kind, Node
 from companionforge_rewrite.diffing.result import clipped, counted
-from companionforge_rewrite.report import printable
+from companionforge_rewrite.terminal import printable
 
 MAX_MARKED = 50
 MAX_LABELLED = 9  # beyond which a box shows its op alone, and the rest on hovering

@@ -7,7 +7,7 @@ from html import escape
 from companionforge_rewrite.diffing.drawing import draw
 from companionforge_rewrite.diffing.outline import readers_of
 from companionforge_rewrite.diffing.result import Diff
-from companionforge_rewrite.report import printable
+from companionforge_rewrite.terminal import printable
 
 MAX_DRAWN_CHANGES = 40
 

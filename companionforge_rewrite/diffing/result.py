@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from companionforge_rewrite.diffing.outline import Kind, Node, Outline
-from companionforge_rewrite.report import printable
+from companionforge_rewrite.terminal import printable
 
 SCHEMA_VERSION = 1
 MAX_TEXT_CHANGES = 20

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 from onnxscript.rewriter import MatchContext, RewriteRule
-from onnxscript.rewriter._basics import MatchFailureError
+from onnxscript.rewriter._basics import MatchFailureError as MatchFailureError
 
 Rewrite = Callable[..., Any]
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from companionforge_rewrite.report import printable
+from companionforge_rewrite.terminal import printable
 
 if TYPE_CHECKING:
     from companionforge_rewrite.inspection.findings import Finding, Support

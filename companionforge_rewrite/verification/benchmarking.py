@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from companionforge_rewrite.engine.stages import Progress
 from companionforge_rewrite.errors import InputError, RunError
 from companionforge_rewrite.inspection.text import columns
-from companionforge_rewrite.report import SCHEMA_VERSION, printable
+from companionforge_rewrite.report import SCHEMA_VERSION
 from companionforge_rewrite.runtime import BackendName
+from companionforge_rewrite.terminal import printable
 from companionforge_rewrite.verification import feeds, pairs
 from companionforge_rewrite.verification.making import Maker
 from companionforge_rewrite.verification.models import Model, StrPath, names
@@ -81,9 +82,13 @@ def bench(
     seed: int = 0,
     repeats: int = REPEATS,
     threads: int = 0,
+    layers: bool = True,
     progress: Progress | None = None,
 ) -> Benchmark:
-    """Measure each model in a process of its own. `threads=0` is onnxruntime's default."""
+    """Measure each model in a process of its own. `threads=0` is onnxruntime's default.
+
+    With `layers=False`, only the whole models are measured.
+    """
     if repeats < 1 or threads < 0:
         raise InputError(f"cannot measure {repeats} runs on {threads} threads")
     progress = progress or (lambda *_: None)
@@ -92,20 +97,23 @@ def bench(
             case = Maker(pair, seed, voxels or VOXELS, progress).typical()
         else:
             case = feeds.read_one(inputs, pair.original.graph)
-        layers = pair.layers({*pair.twins, *case.feed})
+        measured = pair.layers({*pair.twins, *case.feed}) if layers else []
         sides = []
         for kind, model in (("original", pair.original), ("fused", pair.fused)):
             costs: list[Cost] = []
             with contextlib.closing(model.runner) as child:
                 try:
-                    parts = _parts(model, pair.twins, layers, case.feed, threads)
+                    parts = _parts(model, pair.twins, measured, case.feed, threads)
                     for program, feed in parts:
-                        progress(f"bench {kind}", len(costs), len(layers) + 1)
+                        progress(f"bench {kind}", len(costs), len(measured) + 1)
                         costs.append(child.measure(program, feed, repeats))
                 except RunError as error:
                     raise InputError(f"{model.path} cannot run on {case.label}: {error}") from None
             sides.append(costs)
-    titles = [("whole model", ""), *((x.node.name or x.results[0], x.node.op_type) for x in layers)]
+    titles = [
+        ("whole model", ""),
+        *((x.node.name or x.results[0], x.node.op_type) for x in measured),
+    ]
     whole, *timings = (Timing(*title, *costs) for title, *costs in zip(titles, *sides, strict=True))
     return Benchmark(backend, case.label, case.shapes, whole, tuple(timings))
 

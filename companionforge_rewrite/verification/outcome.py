@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from companionforge_rewrite.comparison import Comparison
 from companionforge_rewrite.inspection.text import columns
-from companionforge_rewrite.report import SCHEMA_VERSION, printable
+from companionforge_rewrite.report import SCHEMA_VERSION
+from companionforge_rewrite.terminal import printable
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ def by_bits(op: Any, out: ir.Value) -> ir.Value | None:
     """Steps of halving powers of two, each taken if its key is not past the one wanted, search."""
     facts = Facts.of(out)
     axes = facts.axes(out)
-    if axes is None or not _may_be_a_search(facts, out):
+    if axes is None or out.dtype is None or not _may_be_a_search(facts, out):
         return None
     place: Expr = t.Load(out, axes)
     tests: list[_Test] = []
