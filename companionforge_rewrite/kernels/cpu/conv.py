@@ -22,7 +22,7 @@ from companionforge_rewrite.kernels.cpu.pages import Pages, ascending, build_pag
 from companionforge_rewrite.kernels.cpu.parallel import Threads, parallel_for
 from companionforge_rewrite.kernels.cpu.simd import LANES, aligned_zeros, ceil_div, copy, round_up
 from companionforge_rewrite.kernels.cpu.voxels import floor_divide
-from companionforge_rewrite.kernels.cpu.weights import pack_weights, packed_matrix
+from companionforge_rewrite.kernels.cpu.weights import matrix_size, pack_weights
 
 _WEIGHT_INPUT = 1
 
@@ -83,7 +83,7 @@ def _run(
     return fault
 
 
-@inline
+@native
 def _layer(fields: tuple[Any, ...]) -> Layer:
     """Numba takes a plain tuple from Python faster than a named one."""
     features, weights, bias, output, activation, slope, residual, is_last = fields
@@ -101,7 +101,7 @@ def _block_count(rows: int) -> int:
     return ceil_div(rows, _block_rows(rows))
 
 
-@inline
+@native
 def _block(items: Array, block: int) -> tuple[int, Array]:
     """A block's first row, and its share of `items`, of which each output row has one."""
     rows = _block_rows(len(items))
@@ -126,11 +126,11 @@ def _start_block(layer: Layer, count: int) -> tuple[Rows, Rows]:
 def _add_products(layer: Layer, tap: int, sources: Rows, sums: Rows, pairs: int) -> None:
     """No sum may be listed twice."""
     in_channels = layer.features.shape[1]
-    matrix = packed_matrix(layer.weights, tap, in_channels, len(layer.bias))
+    matrix = layer.weights[tap * matrix_size(in_channels, len(layer.bias)) :]
     multiply(sources, 1, matrix, sums, Shape(pairs, in_channels, _width(layer)), True)
 
 
-@native
+@inline
 def _finish_block(layer: Layer, first: int, step: int, sums: Rows) -> None:
     for row in range(len(sums.offsets)):
         finish_row(layer.finish, sums.data, row * _width(layer), layer.output, first + row * step)
@@ -138,35 +138,41 @@ def _finish_block(layer: Layer, first: int, step: int, sums: Rows) -> None:
 
 @native
 def _convolve(layer: Layer, first: int, neighbours: Array, step: int, first_matrix: int) -> None:
-    """Compute the output rows `first + m * step`. `neighbours[t, m]` is a valid row or MISSING."""
-    taps, count = neighbours.shape
+    """Compute the output rows `first + m * step`. `neighbours[m, t]` is a valid row or MISSING."""
+    count, taps = neighbours.shape
     in_channels, width = layer.features.shape[1], _width(layer)
     sources, sums = _start_block(layer, count)
     for tap in range(taps):
         pairs = 0
         for row in range(count):
             # Always write and only sometimes advance, as a branch here would be mispredicted.
-            neighbour, pair = neighbours[tap, row], np.uint64(pairs)
+            neighbour, pair = neighbours[row, tap], np.uint64(pairs)
             sources.offsets[pair], sums.offsets[pair] = neighbour * in_channels, row * width
             pairs += neighbour != MISSING
         _add_products(layer, first_matrix + tap, sources, sums, pairs)
     _finish_block(layer, first, step, sums)
 
 
+@inline
+def _resolve(entries: Array, rows: int, zeros_before: int, length: int, resolved: Array) -> bool:
+    """Turn a table's entries into rows or MISSING, and say whether all were in range."""
+    wrap, is_sound = (length if length > rows else 0), True
+    for place in range(len(entries)):
+        index = entries[place] + (wrap if entries[place] < 0 else 0)
+        is_sound &= (index < length) & ((index >= 0) | (wrap == 0))
+        index -= zeros_before
+        resolved[place] = index if np.uint64(index) < np.uint64(rows) else MISSING
+    return is_sound
+
+
 @native
 def _indexed_block(block: int, layer: Layer, table: Array, zeros_before: int, length: int) -> int:
     first, table = _block(table, block)
-    rows = len(layer.features)
-    count, taps = table.shape
-    neighbours = np.empty((taps, count), np.int32)
-    for row in range(count):
-        for tap in range(taps):
-            index = table[row, tap]
-            if index >= length or (length > rows and index < -length):
+    neighbours = np.empty(table.shape, np.int32)
+    if not _resolve(table.ravel(), len(layer.features), zeros_before, length, neighbours.ravel()):
+        for row in range(len(table)):
+            if not _resolve(table[row], len(layer.features), zeros_before, length, neighbours[row]):
                 return first + row
-            if length > rows:
-                index += (length if index < 0 else 0) - zeros_before
-            neighbours[tap, row] = index if 0 <= index < rows else MISSING
     _convolve(layer, first, neighbours, 1, 0)
     return NO_FAULT
 
@@ -185,7 +191,7 @@ def _keyed_block(
     block: int, layer: Layer, pages: Pages, queries: Array, steps: Array, order: Array
 ) -> int:
     first, queries = _block(queries, block)
-    neighbours = np.empty((len(steps), len(queries)), np.int32)
+    neighbours = np.empty((len(queries), len(steps)), np.int32)
     search_pages(pages, queries, steps, order, neighbours)
     _convolve(layer, first, neighbours, 1, 0)
     return NO_FAULT
@@ -207,11 +213,12 @@ def _convolve_keys(
 def _parents_block(block: int, layer: Layer, table: Array, columns: Array) -> int:
     first, table = _block(table, block)
     children, slots = columns.shape
-    neighbours = np.empty((slots, len(table)), np.int32)
+    neighbours = np.empty((len(table), slots), np.int32)
     for child in range(children):
-        for slot, column in enumerate(columns[child]):
+        for slot in range(slots):
+            column = columns[child, slot]
             for row in range(len(table)):
-                neighbours[slot, row] = MISSING if column == MISSING else table[row, column]
+                neighbours[row, slot] = MISSING if column < 0 else table[row, np.uint64(column)]
         _convolve(layer, first * children + child, neighbours, children, child * slots)
     return NO_FAULT
 
@@ -229,15 +236,13 @@ def _children_block(
     block: int, layer: Layer, table: Array, columns: Array, siblings: Array, size: int
 ) -> int:
     table, (children, taps) = table[block * size : (block + 1) * size], columns.shape
-    neighbours = np.empty((taps, len(table) * children), np.int32)
-    for tap in range(taps):
+    neighbours = np.empty((len(table) * children, taps), np.int32)
+    for row in range(len(table)):
         for child in range(children):
-            column, sibling = np.uint64(columns[child, tap]), siblings[child, tap]
-            for row in range(len(table)):
-                found = table[row, column] * children + sibling
-                neighbours[tap, np.uint64(row * children + child)] = (
-                    found if table[row, column] >= 0 else MISSING
-                )
+            for tap in range(taps):
+                parent = table[row, np.uint64(columns[child, tap])]
+                found = parent * children + siblings[child, tap] if parent >= 0 else MISSING
+                neighbours[np.uint64(row * children + child), tap] = found
     _convolve(layer, block * size * children, neighbours, 1, 0)
     return NO_FAULT
 

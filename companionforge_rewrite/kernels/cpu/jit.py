@@ -40,8 +40,11 @@ def native(function: Function, **options: Any) -> Function:
 
 
 def inline(function: Function) -> Function:
-    """As `native`, for the body of a hot loop."""
-    return native(function, forceinline=True)
+    """As `native`, for the body of a hot loop. It may neither make nor return an array.
+
+    It then need not count references to those that it is given, which takes atomic instructions.
+    """
+    return native(function, forceinline=True, _nrt=False)
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,19 +12,22 @@ import numpy as np
 
 from companionforge_rewrite.kernels.cpu.jit import Array, inline, native
 from companionforge_rewrite.kernels.cpu.simd import (
+    CACHE_LINE,
     LANES,
+    PREFETCHED,
     REGISTERS,
     add,
     broadcast,
     load,
     multiply_add,
-    prefetch_row,
+    prefetch,
     store,
     zeros,
 )
 
 TILE_ROWS = 6
 PANEL = LANES * REGISTERS // 8
+_1, _2, _3, _4, _5 = np.arange(1, TILE_ROWS, dtype=np.uint64)  # so that sums stay unsigned
 
 
 class Rows(NamedTuple):
@@ -49,28 +52,34 @@ def panel_offset(row: int, column: int, depth: int) -> int:
 
 
 @inline
-def _offset(rows: Rows, row: int, count: int) -> int:
+def _tile_offsets(offsets: Array, first: int, count: int) -> tuple[int, ...]:
     """A short tile repeats its last row, whose result is then stored more than once."""
-    offset: int = rows.offsets[np.uint64(min(row, count - 1))]
-    return offset
-
-
-@inline
-def _tile_offsets(rows: Rows, first: int, count: int, shift: int) -> tuple[int, ...]:
+    at, last = np.uint64(first), np.uint64(count - 1)
+    if first + TILE_ROWS <= count:
+        return (
+            offsets[at],
+            offsets[at + _1],
+            offsets[at + _2],
+            offsets[at + _3],
+            offsets[at + _4],
+            offsets[at + _5],
+        )
     return (
-        _offset(rows, first, count) + shift,
-        _offset(rows, first + 1, count) + shift,
-        _offset(rows, first + 2, count) + shift,
-        _offset(rows, first + 3, count) + shift,
-        _offset(rows, first + 4, count) + shift,
-        _offset(rows, first + 5, count) + shift,
+        offsets[at],
+        offsets[min(at + _1, last)],
+        offsets[min(at + _2, last)],
+        offsets[min(at + _3, last)],
+        offsets[min(at + _4, last)],
+        offsets[last],
     )
 
 
 @inline
 def _prefetch_tile(left: Rows, first: int, shape: Shape) -> None:
-    for row in range(first, min(first + TILE_ROWS, shape.rows)):
-        prefetch_row(left.data, _offset(left, row, shape.rows), shape.depth)
+    if first + TILE_ROWS <= shape.rows:
+        for line in range(0, min(shape.depth, PREFETCHED), CACHE_LINE):
+            for row in range(TILE_ROWS):
+                prefetch(left.data, left.offsets[np.uint64(first + row)] + line)
 
 
 @functools.cache
@@ -80,10 +89,10 @@ def _strip(width: int) -> Callable[[Rows, int, Array, Rows, Shape, int, bool], i
     def strip(
         left: Rows, step: int, right: Array, out: Rows, shape: Shape, column: int, accumulate: bool
     ) -> int:
-        a, c = left.data, out.data
+        a, c = left.data, out.data[column:]
         panel = panel_offset(0, column, shape.depth)
         for first in range(0, shape.rows, TILE_ROWS):
-            a0, a1, a2, a3, a4, a5 = _tile_offsets(left, first, shape.rows, 0)
+            a0, a1, a2, a3, a4, a5 = _tile_offsets(left.offsets, first, shape.rows)
             if column == 0 and step == 1:
                 _prefetch_tile(left, first + 2 * TILE_ROWS, shape)
             s0 = s1 = s2 = s3 = s4 = s5 = zeros(width)
@@ -95,7 +104,7 @@ def _strip(width: int) -> Callable[[Rows, int, Array, Rows, Shape, int, bool], i
                 s3 = multiply_add(broadcast(a, a3 + k * step, width), b, s3)
                 s4 = multiply_add(broadcast(a, a4 + k * step, width), b, s4)
                 s5 = multiply_add(broadcast(a, a5 + k * step, width), b, s5)
-            c0, c1, c2, c3, c4, c5 = _tile_offsets(out, first, shape.rows, column)
+            c0, c1, c2, c3, c4, c5 = _tile_offsets(out.offsets, first, shape.rows)
             if accumulate:
                 s0, s1 = add(s0, load(c, c0, width)), add(s1, load(c, c1, width))
                 s2, s3 = add(s2, load(c, c2, width)), add(s3, load(c, c3, width))
@@ -110,7 +119,7 @@ def _strip(width: int) -> Callable[[Rows, int, Array, Rows, Shape, int, bool], i
 
     # Symbols are linked by name, and cached kernels from other processes bring their own.
     strip.__qualname__ = f"strip_{width}"
-    return native(strip)
+    return native(strip, _nrt=False)
 
 
 _whole_panel, _half_panel, _one_vector = _strip(PANEL), _strip(PANEL // 2), _strip(LANES)

@@ -13,7 +13,7 @@ from companionforge_rewrite.kernels.cpu.pages import Pages, ascending, build_pag
 from companionforge_rewrite.kernels.cpu.parallel import Threads, parallel_for
 from companionforge_rewrite.kernels.cpu.simd import ceil_div
 
-_BLOCK = 512
+_BLOCK = 256
 
 
 def as_keys(search: Search) -> tuple[Array, ...] | None:
@@ -64,11 +64,7 @@ def _fill_block(
     block: int, pages: Pages, queries: Array, steps: Array, order: Array, table: Array
 ) -> int:
     queries, table = queries[block * _BLOCK : (block + 1) * _BLOCK], table[block * _BLOCK :]
-    found = np.empty((len(steps), len(queries)), np.int32)
-    search_pages(pages, queries, steps, order, found)
-    for tap in range(len(steps)):
-        for row in range(len(queries)):
-            table[row, tap] = found[tap, row]
+    search_pages(pages, queries, steps, order, table)
     return NO_FAULT
 
 

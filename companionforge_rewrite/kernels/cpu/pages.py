@@ -110,7 +110,7 @@ def ascending(steps: Array) -> Array:
 
 @native
 def search_pages(pages: Pages, queries: Array, steps: Array, order: Array, found: Array) -> None:
-    """Set `found[t, m]` to the row whose key is `queries[m] + steps[t]`, or to MISSING."""
+    """Set `found[m, t]` to the row whose key is `queries[m] + steps[t]`, or to MISSING."""
     origin, slots, tags, cells = pages
     probed = np.empty(len(queries), np.uint64)
     probed_step = np.uint64(0)
@@ -119,6 +119,6 @@ def search_pages(pages: Pages, queries: Array, steps: Array, order: Array, found
             probed_step = steps[tap]
             for m in range(len(queries)):
                 probed[m] = _cell(slots, tags, queries[m] + probed_step - origin)
-        beyond, rows = steps[tap] - probed_step, found[tap]
+        beyond = steps[tap] - probed_step
         for m in range(len(queries)):
-            rows[m] = cells[probed[m] + beyond]
+            found[m, np.uint64(tap)] = cells[probed[m] + beyond]

@@ -32,7 +32,7 @@ def register_file(triple: str, features: str) -> tuple[int, int]:
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 LANES, REGISTERS = register_file(_TRIPLE, _FEATURES)
 CACHE_LINE = 16  # floats
-_PREFETCHED = 4 * CACHE_LINE  # of a longer row, the hardware fetches the rest in time
+PREFETCHED = 4 * CACHE_LINE  # of a longer row, the hardware fetches the rest in time
 
 _INT32 = ir.IntType(32)
 
@@ -131,7 +131,7 @@ def store_part(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def _prefetch(_: Any, array: Any, offset: Any) -> Any:
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Start to bring the cache line at `offset` in."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -149,10 +149,10 @@ def _prefetch(_: Any, array: Any, offset: Any) -> Any:
 def prefetch_row(array: Array, start: int, length: int) -> None:
     """The hardware cannot guess where scattered rows lie."""
     if length:
-        last = min(length, _PREFETCHED) - 1
+        last = min(length, PREFETCHED) - 1
         for offset in range(0, last, CACHE_LINE):
-            _prefetch(array, start + offset)
-        _prefetch(array, start + last)  # a row that is not aligned has one more line
+            prefetch(array, start + offset)
+        prefetch(array, start + last)  # a row that is not aligned has one more line
 
 
 @intrinsic

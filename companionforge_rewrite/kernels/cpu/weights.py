@@ -21,15 +21,14 @@ def pack_weights(call: Call[Threads], weight: Array, family: Family | None) -> A
 
 
 @inline
-def packed_matrix(weights: Array, number: int, in_channels: int, out_channels: int) -> Array:
-    size = in_channels * round_up(out_channels, PANEL)
-    return weights[number * size : (number + 1) * size]
+def matrix_size(in_channels: int, out_channels: int) -> int:
+    return in_channels * round_up(out_channels, PANEL)
 
 
 @native
 def _pack_matrix(number: int, weight: Array, slots: Array, slot_count: int, weights: Array) -> int:
     out_channels, taps, in_channels = weight.shape
-    matrix = packed_matrix(weights, number, in_channels, out_channels)
+    matrix = weights[number * matrix_size(in_channels, out_channels) :]
     for tap in range(taps):
         if slots[number // slot_count, tap] == number % slot_count:
             for column in range(out_channels):
@@ -41,6 +40,6 @@ def _pack_matrix(number: int, weight: Array, slots: Array, slot_count: int, weig
 @entry
 def _pack(threads: Threads, weight: Array, slots: Array, slot_count: int) -> Array:
     (out_channels, _, in_channels), count = weight.shape, len(slots) * slot_count
-    weights = aligned_zeros(count * in_channels * round_up(out_channels, PANEL))
+    weights = aligned_zeros(count * matrix_size(in_channels, out_channels))
     parallel_for(threads, _pack_matrix, count, (weight, slots, slot_count, weights))
     return weights
