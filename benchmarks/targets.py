@@ -58,9 +58,8 @@ class Row(NamedTuple):
         return self.theirs / self.ours
 
 
-def sgemm_rate() -> float:
-    """onnxruntime's multiply-adds in a millisecond, on matrices that suit it."""
-    rows, depth = 4096, 1024
+def sgemm_rate(rows: int, depth: int) -> float:
+    """onnxruntime's multiply-adds in a millisecond."""
     weight = onnx.numpy_helper.from_array(normal(depth, depth), "w")
     x, y = (cf.helpers.vi(name, onnx.TensorProto.FLOAT, [rows, depth]) for name in "xy")
     product = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
@@ -69,7 +68,7 @@ def sgemm_rate() -> float:
 
 
 def convolution() -> Iterator[Row]:
-    rate = sgemm_rate()
+    rate = max(sgemm_rate(*shape) for shape in ((4096, 256), (2048, 512), (1024, 1024)))
     for channels, target in ((16, 3), (32, 3), (40, 2.2), (64, 2.2), (128, 2.2), (256, 2)):
         coords, side = layers.shell(VOXELS if channels < 256 else 20_000)
         feed = {"feats": normal(len(coords), channels), "indices": coords}
@@ -127,7 +126,12 @@ def spconv() -> Iterator[Row]:
                 )
             else:
                 conv = peer.SparseConv3d(
-                    channels, out_channels, kernel, layer.stride, layer.padding, bias=False
+                    channels,
+                    out_channels,
+                    kernel,
+                    layer.kernel.stride,
+                    layer.kernel.padding,
+                    bias=False,
                 )
                 level += 1
             stages += [conv, nn.BatchNorm1d(out_channels), nn.ReLU()]

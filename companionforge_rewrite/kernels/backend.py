@@ -130,8 +130,8 @@ class Backend(Protocol):
         counts from the end. Otherwise a negative entry is missing.
         """
 
-    def convolve_search(self, call: Call[Any], search: Search, /) -> int:
-        """A repeated key is at fault."""
+    def convolve_search(self, call: Call[Any], search: Search, table: Tensor | None, /) -> int:
+        """Fill `table` too, if one is given. A repeated key is at fault."""
 
     def convolve_parents(self, call: Call[Any], table: Tensor, family: Family, /) -> None:
         """For each child, given its parent's features and the parents' table from `find`."""

@@ -1,6 +1,6 @@
 """The arithmetic of SparseConv3D.
 
-A task takes a block of output rows and finds their neighbours, so no whole table is ever made.
+A task takes a block of output rows and finds their neighbours, so it needs no whole table.
 For each tap it lists the rows that have that neighbour, and multiplies only those.
 """
 
@@ -25,6 +25,7 @@ from companionforge_rewrite.kernels.cpu.voxels import floor_divide
 from companionforge_rewrite.kernels.cpu.weights import matrix_size, pack_weights
 
 _WEIGHT_INPUT = 1
+_NO_TABLE = np.empty((0, 0), np.int32)
 
 
 class Layer(NamedTuple):
@@ -41,10 +42,12 @@ def convolve_table(call: Call[Threads], table: Array, zeros_before: int, length:
     return _run(call, len(table), _convolve_table, table, zeros_before, length)
 
 
-def convolve_search(call: Call[Threads], search: Search) -> int:
+def convolve_search(call: Call[Threads], search: Search, table: Array | None) -> int:
     if (unsigned := as_keys(search)) is not None:
-        return _run(call, len(search.queries), _convolve_keys, *unsigned)
-    table = np.empty((len(search.queries), len(search.steps)), np.int32)
+        kept = _NO_TABLE if table is None else table
+        return _run(call, len(search.queries), _convolve_keys, *unsigned, kept)
+    if table is None:
+        table = np.empty((len(search.queries), len(search.steps)), np.int32)
     repeat = find(call, search, table)
     return convolve_table(call, table, 0, len(search.keys)) if repeat == NO_FAULT else repeat
 
@@ -188,10 +191,12 @@ def _convolve_table(
 
 @native
 def _keyed_block(
-    block: int, layer: Layer, pages: Pages, queries: Array, steps: Array, order: Array
+    block: int, layer: Layer, pages: Pages, queries: Array, steps: Array, order: Array, kept: Array
 ) -> int:
     first, queries = _block(queries, block)
-    neighbours = np.empty((len(queries), len(steps)), np.int32)
+    neighbours = (
+        _block(kept, block)[1] if len(kept) else np.empty((len(queries), len(steps)), np.int32)
+    )
     search_pages(pages, queries, steps, order, neighbours)
     _convolve(layer, first, neighbours, 1, 0)
     return NO_FAULT
@@ -199,12 +204,17 @@ def _keyed_block(
 
 @entry
 def _convolve_keys(
-    threads: Threads, layer: tuple[Array, ...], keys: Array, queries: Array, steps: Array
+    threads: Threads,
+    layer: tuple[Array, ...],
+    keys: Array,
+    queries: Array,
+    steps: Array,
+    kept: Array,
 ) -> int:
     """Return the first row that repeats a key. The keys, queries and steps are unsigned."""
     pages, repeat = build_pages(keys, len(layer[0]))
     if repeat == NO_FAULT:
-        arguments = (_layer(layer), pages, queries, steps, ascending(steps))
+        arguments = (_layer(layer), pages, queries, steps, ascending(steps), kept)
         parallel_for(threads, _keyed_block, _block_count(len(queries)), arguments)
     return repeat
 

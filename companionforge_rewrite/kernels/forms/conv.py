@@ -107,12 +107,11 @@ def inverse(
 
 def _convolve(call: Call[Any], search: Search, as_given: Tensor | None = None) -> None:
     """`as_given` is the input that the keys were made from, if an error should quote that."""
-    if call.attributes.get("keep_neighbours"):
-        table = call.output(1, (len(search.queries), len(search.steps)))
-        if (repeat := call.backend.find(call, search, table)) == NO_FAULT:
-            call.backend.convolve_table(call, table, 0, len(search.keys))
-    else:
-        repeat = call.backend.convolve_search(call, search)
+    is_kept, shape = (
+        call.attributes.get("keep_neighbours"),
+        (len(search.queries), len(search.steps)),
+    )
+    repeat = call.backend.convolve_search(call, search, call.output(1, shape) if is_kept else None)
     refuse_repeated_key(call, search.keys if as_given is None else as_given, repeat)
 
 

@@ -53,8 +53,9 @@ def convolve_table(call: Call[Device], table: Tensor, zeros_before: int, length:
     return fault
 
 
-def convolve_search(call: Call[Device], search: Search) -> int:
-    table = search.keys.new_empty((len(search.queries), len(search.steps)), dtype=torch.int32)
+def convolve_search(call: Call[Device], search: Search, table: Tensor | None) -> int:
+    if table is None:
+        table = search.keys.new_empty((len(search.queries), len(search.steps)), dtype=torch.int32)
     repeat = fill_table(search, table)
     _convolve(call, table)
     return row_at(repeat)
