@@ -28,22 +28,22 @@ class Timed(NamedTuple):
     result: Any
 
 
-def fastest(run: Callable[[], Any], least_runs: int = 5) -> Timed:
-    """The least time of several runs that take a second or more in all, after one to warm up."""
+def fastest(run: Callable[[], Any], least_runs: int = 5, seconds: float = 1) -> Timed:
+    """The least time of several runs that take `seconds` or more in all, after one to warm up."""
     result, times = run(), []
-    while len(times) < least_runs or sum(times) < 1:
+    while len(times) < least_runs or sum(times) < seconds:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
     return Timed(1000 * min(times), result)
 
 
-def timed(model: onnx.ModelProto, feed: Feed, threads: int = THREADS) -> Timed:
+def timed(model: onnx.ModelProto, feed: Feed, threads: int = THREADS, seconds: float = 1) -> Timed:
     """The session ends with the call, as an idle one's threads spin."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = cf.create_session(model, options)
-    return fastest(lambda: session.run(None, feed))
+    return fastest(lambda: session.run(None, feed), seconds=seconds)
 
 
 def fused(model: onnx.ModelProto, **options: Any) -> onnx.ModelProto:
