@@ -42,7 +42,7 @@ from companionforge_rewrite import cube_cases
 from companionforge_rewrite.pytorch import layers as sparse
 
 VOXELS = 100_000
-DECODER_BYTES_PER_VOXEL = 4 * 2**20  # unfused, with a third to spare
+DECODER_BYTES_PER_VOXEL = 1_300_000  # unfused, with a third to spare
 
 
 class Row(NamedTuple):
@@ -226,8 +226,8 @@ def decoder() -> Iterator[Row]:
     import trellis_decoder
 
     fits = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // DECODER_BYTES_PER_VOXEL
-    torus = trellis_decoder.torus(64)
-    feed = {"feats": np.float32(torus["feats"][:fits]), "coords": np.int32(torus["coords"][:fits])}
+    coords, _ = layers.shell(min(fits, 22_000))  # a larger one would leave the grid
+    feed = {"feats": normal(len(coords), 8), "coords": coords[:, 1:].copy()}
     module = trellis_decoder.MeshDecoder()
     nn.init.constant_(module.out_layer.bias[: trellis_decoder.SDF].data, -0.5)
     with tempfile.TemporaryDirectory() as folder:

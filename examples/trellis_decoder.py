@@ -55,8 +55,13 @@ class ObjectNorm(nn.GroupNorm):
     def forward(self, features: Tensor) -> Tensor:
         def by_group(values: Tensor) -> Tensor:
             # A float32 sum of a million rows would drift.
-            means = values.double().mean(0).view(self.num_groups, -1)
-            return means.mean(1, keepdim=True).expand_as(means).flatten().to(values.dtype)
+            means = values.unflatten(1, (self.num_groups, -1)).mean(2).double().mean(0)
+            return (
+                means[:, None]
+                .expand(-1, values.shape[1] // self.num_groups)
+                .flatten()
+                .to(values.dtype)
+            )
 
         centred = features - by_group(features)
         gain = self.weight / (by_group(centred * centred) + self.eps).sqrt()

@@ -143,6 +143,15 @@ class Follower:
             self._explain_opaque(path, element, node)
         if found is None or node is None:
             raise UnlikeError
+        is_gathered = len(set(path.summed) & element.variables) > 1 and not reads_data(
+            *element.index
+        )
+        if path.weight is not None and is_gathered and element.value.is_graph_output():
+            raise near_miss(
+                "the gathered rows are an output too, so fusing would only add work",
+                "Do not return them.",
+                element.value,
+            )
         # Gathering a finished layer's rows is an upsample, unless that layer is a dense Conv.
         is_sum = isinstance(found, t.Apply) and found.op == "Add"
         if is_sum and reads_data(*element.index) and node.op_type != "Conv":

@@ -18,6 +18,7 @@ from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import extents, variable
 from companionforge_rewrite.analysis.terms import Expr
+from companionforge_rewrite.analysis.views import is_view
 from companionforge_rewrite.registry import FLOATS
 
 from .paths import Follower, UnlikeError
@@ -104,6 +105,9 @@ def tap_sum(op: Any, out: ir.Value) -> ir.Value | None:
     axes, dtype = facts.axes(out), out.dtype
     if axes is None or dtype is None or not dtype.is_floating_point() or facts.is_static(out):
         return None
+    node = out.producer()
+    if node and node.op_type == "Gather" and is_view(facts, t.Load(out, axes)):
+        return None  # a channel of a layer that ends earlier
     long_axes = [axis for axis in axes if isinstance(axis, t.Var)]
     if len(long_axes) not in (1, 2):
         return None

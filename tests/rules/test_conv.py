@@ -285,3 +285,18 @@ def test_two_kernels_on_the_same_features_stay_two_layers():
     tables = (s.checked_table(g, coords, s.offsets(kernel)) for kernel in ((1, 3, 3), (3, 1, 3)))
     out = g.Add(*(s.one_product(g, s.masked_rows(g, feats, table), 9) for table in tables))
     assert forms(fuse(g.model(out), FEEDS)[1]) == ["coordinate"] * 2
+
+
+def test_a_channel_of_a_layer_is_no_second_layer():
+    g, feats, coords = s.start()
+    out = g.MatMul(g.Flatten(s.masked_rows(g, feats, s.checked_table(g, coords))), g.weight(108, 5))
+    fused, _ = fuse(g.model(out, g.Gather(out, 0, axis=1)), FEEDS)
+    assert op_types(fused) == ["SparseConv3D", "Gather"]
+
+
+def test_rows_that_must_be_gathered_anyway_are_multiplied_as_they_were():
+    g, feats, coords = s.start()
+    rows = s.masked_rows(g, feats, s.checked_table(g, coords))
+    _, report = fuse(g.model(g.MatMul(g.Flatten(rows), g.weight(108, 5)), rows), FEEDS)
+    assert not report.layers
+    assert "the gathered rows are an output too" in reasons(report)
