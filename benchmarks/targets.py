@@ -42,7 +42,7 @@ from companionforge_rewrite import cube_cases
 from companionforge_rewrite.pytorch import layers as sparse
 
 VOXELS = 100_000
-DECODER_BYTES_PER_VOXEL = 1_300_000  # unfused, with a third to spare
+DECODER_BYTES_PER_VOXEL = 2_200_000  # unfused. onnxruntime takes as much again on its second run
 
 
 class Row(NamedTuple):

@@ -143,10 +143,9 @@ class Follower:
             self._explain_opaque(path, element, node)
         if found is None or node is None:
             raise UnlikeError
-        is_gathered = len(set(path.summed) & element.variables) > 1 and not reads_data(
-            *element.index
-        )
-        if path.weight is not None and is_gathered and element.value.is_graph_output():
+        summed_axes = sum(not variables(digit).isdisjoint(path.summed) for digit in element.index)
+        is_gathered = path.weight is not None and summed_axes > 1 and not reads_data(*element.index)
+        if is_gathered and element.value.is_graph_output():
             raise near_miss(
                 "the gathered rows are an output too, so fusing would only add work",
                 "Do not return them.",
