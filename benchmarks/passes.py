@@ -13,9 +13,9 @@ import companionforge_rewrite as cf
 BLOCK = Path(__file__).parents[1] / "testdata" / "demo" / "block.onnx"
 
 
-def chain(length: int) -> ir.Model:
+def chain(length: int, path: Path = BLOCK) -> ir.Model:
     """Blocks one after another, each with a lookup and a mask of its own."""
-    model = ir.load(BLOCK)
+    model = ir.load(path)
     graph, block = model.graph, model.graph.clone()
     for _ in range(length - 1):
         values = dict(zip(block.inputs, (graph.outputs[0], graph.inputs[1]), strict=True))

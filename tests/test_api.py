@@ -1,7 +1,8 @@
+import onnx
 import onnx_ir as ir
 import pytest
 import spellings as s
-from building import FLOAT, INT64, Graph, exported, forms, op_types
+from building import FLOAT, INT64, TESTDATA, Graph, assert_same_outputs, exported, forms, op_types
 from onnxscript.rewriter import RewriteRule, RewriteRuleSet
 
 import companionforge_rewrite as cf
@@ -136,3 +137,8 @@ def test_check_shape_binds_across_calls(first, second, message):
     else:
         with pytest.raises(cf.MatchFailureError, match=message):
             cf.check_shape(bindings, ir.val("b", FLOAT, second), ["N", 4])
+
+
+def test_a_stored_fused_model_still_runs():
+    original, feeds = exported("models/trellis2_pruning_decoder/slim")
+    assert_same_outputs(original, onnx.load(TESTDATA / "stored/domain-1.onnx"), feeds)
