@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from companionforge_rewrite.registry import DOMAIN, limits_of
-from companionforge_rewrite.terminal import printable
+from companionforge_rewrite.terminal import counted, printable
 
 SCHEMA_VERSION = 1
 MAX_LISTED_MISSES = 10
@@ -148,7 +148,7 @@ class Report:
 
     def __str__(self) -> str:
         kinds = Counter(layer.kind for layer in self.layers)
-        lines = [f"Fused {len(self.layers)} layer{'s' * (len(self.layers) != 1)}"]
+        lines = [f"Fused {counted(len(self.layers), 'layer')}"]
         lines += [printable(f"  {count} x {kind}") for kind, count in kinds.items()]
         if rules := Counter(combination.rule for combination in self.combined):
             lines += ["Combined", *(printable(f"  {n} x {rule}") for rule, n in rules.items())]

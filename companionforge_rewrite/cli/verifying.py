@@ -30,7 +30,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from companionforge_rewrite.inspection.text import columns
+    from companionforge_rewrite.terminal import columns
     from companionforge_rewrite.verification import run_file
 
     outputs = run_file(arguments.model, arguments.inputs, arguments.output, arguments.backend)

@@ -19,11 +19,13 @@ from companionforge_rewrite.diffing.outline import (
     Pairs,
     Port,
     corresponds,
+    readers_of,
 )
 from companionforge_rewrite.diffing.regions import Region, find_regions, unpaired_nodes
-from companionforge_rewrite.diffing.result import Change, ChangeKind, counted
+from companionforge_rewrite.diffing.result import Change, ChangeKind
 from companionforge_rewrite.diffing.spelling import type_in
 from companionforge_rewrite.diffing.tensors import Tolerance, measure
+from companionforge_rewrite.terminal import counted, listed
 
 MAX_LISTED_OPS = 6
 MAX_LISTED_NODES = 3
@@ -81,9 +83,7 @@ def _port_text(port: Port | None) -> str:
 
 
 def _listed(nodes: Iterable[Node]) -> str:
-    names = list(dict.fromkeys(map(str, nodes)))
-    more = len(names) - MAX_LISTED_NODES
-    return ", ".join(names[:MAX_LISTED_NODES]) + f" and {more} more" * (more > 0)
+    return listed(list(dict.fromkeys(map(str, nodes))), MAX_LISTED_NODES)
 
 
 def _census(nodes: Iterable[Node]) -> str:
@@ -248,19 +248,14 @@ class _Comparison:
             else:
                 return
         name = f" '{new.name or old.name}'" if new.name or old.name else ""
-        summary = (
-            f"{type_in(new.op)}{name}, read by {_listed(self._readers.get(new, [])) or 'nothing'}"
-        )
+        readers = _listed(reader for _, reader in self._readers[new])
+        summary = f"{type_in(new.op)}{name}, read by {readers or 'nothing'}"
         kind = ChangeKind.WEIGHT if is_weight and same_type else ChangeKind.CONSTANT
         yield self._change(kind, summary, details, [old], [new], largest)
 
     @functools.cached_property
-    def _readers(self) -> dict[Node, list[Node]]:
-        readers: dict[Node, list[Node]] = {}
-        for node in self.after.nodes:
-            for source, _ in node.sources.values():
-                readers.setdefault(source, []).append(node)
-        return readers
+    def _readers(self) -> dict[Node, list[tuple[str, Node]]]:
+        return readers_of(self.after.nodes)
 
     def _region(self, region: Region) -> Change:
         olds, news = region.before, region.after

@@ -9,8 +9,8 @@ from html import escape
 import pygraphviz
 
 from companionforge_rewrite.diffing.outline import SCOPE, Kind, Node
-from companionforge_rewrite.diffing.result import clipped, counted
-from companionforge_rewrite.terminal import printable
+from companionforge_rewrite.diffing.result import clipped
+from companionforge_rewrite.terminal import counted, printable
 
 MAX_MARKED = 50
 MAX_LABELLED = 9  # beyond which a box shows its op alone, and the rest on hovering

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from companionforge_rewrite.diffing.outline import Kind, Node, Outline
-from companionforge_rewrite.terminal import printable
+from companionforge_rewrite.terminal import counted, printable
 
 SCHEMA_VERSION = 1
 MAX_TEXT_CHANGES = 20
@@ -53,10 +53,6 @@ _FAILING = {
     "none": set(),
 }
 _ANSI = {"red": 31, "green": 32, "yellow": 33}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def clipped(text: str, length: int = MAX_LINE) -> str:

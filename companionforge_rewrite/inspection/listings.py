@@ -11,9 +11,9 @@ from companionforge_rewrite import registry
 from companionforge_rewrite.engine.rule import Stage, StagedRule
 from companionforge_rewrite.errors import ContractError
 from companionforge_rewrite.inspection.summary import SCHEMA_VERSION
-from companionforge_rewrite.inspection.text import columns
 from companionforge_rewrite.packs import Rules, choose, matching
 from companionforge_rewrite.runtime import BACKENDS
+from companionforge_rewrite.terminal import columns
 
 
 @dataclass(frozen=True)

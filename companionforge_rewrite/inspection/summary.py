@@ -23,6 +23,7 @@ from companionforge_rewrite.inspection.extents import Extents
 from companionforge_rewrite.inspection.findings import Support
 from companionforge_rewrite.inspection.ranges import HUGE
 from companionforge_rewrite.inspection.survey import Survey, dim_name, node_name, op_name
+from companionforge_rewrite.terminal import listed
 
 SCHEMA_VERSION = 1
 TARGETS = ("onnxruntime", "tensorrt")
@@ -143,7 +144,7 @@ def inspect(
 def _check_names(dims: Mapping[str, int], survey: Survey, extents: Extents) -> None:
     if unknown := [name for name in dims if name not in extents.names]:
         names = [*survey.input_dims, *(size.name for size in extents.found)]
-        known = text.listed(names, text.MAX_LISTED) or "none that varies"
+        known = listed(names, text.MAX_LISTED) or "none that varies"
         raise InputError(f"the model has no size named {unknown[0]!r}: it has {known}")
 
 

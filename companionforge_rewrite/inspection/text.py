@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from companionforge_rewrite.terminal import printable
+from companionforge_rewrite.terminal import columns, counted, listed, printable
 
 if TYPE_CHECKING:
     from companionforge_rewrite.inspection.findings import Finding, Support
@@ -16,17 +16,6 @@ if TYPE_CHECKING:
 
 MAX_LISTED = 8
 WIDTH = 100
-
-
-def columns(rows: Iterable[Sequence[object]], indent: str = "  ") -> list[str]:
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
-
-
-def listed(names: Sequence[str], most: int | None) -> str:
-    more = len(names) - len(names[:most])
-    return ", ".join(names[:most]) + f" and {more} more" * bool(more)
 
 
 def in_units(count: int) -> str:
@@ -40,10 +29,6 @@ def render(found: Inspection, full: bool) -> str:
     blocks = [_contents(found, most), _memory(found, most)]
     blocks += [_support(found.target, most)] if found.target else []
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _shape(dims: Iterable[object] | None) -> str:
@@ -69,7 +54,7 @@ def _contents(found: Inspection, most: int | None) -> Iterator[str]:
     required = sum(not port.has_default for port in found.inputs)
     yield from ("Inputs", *_cut(_ports(found.inputs), most and most + required))
     yield from ("Outputs", *_ports(found.outputs))
-    functions = f", with those of {_count(found.functions, 'function')}" * bool(found.functions)
+    functions = f", with those of {counted(found.functions, 'function')}" * bool(found.functions)
     yield f"Nodes: {found.nodes:,}{functions}"
     counts = ", ".join(f"{printable(op)}={count}" for op, count in found.op_counts.items())
     yield from textwrap.wrap(counts, WIDTH, initial_indent="  ", subsequent_indent="  ")
@@ -83,7 +68,7 @@ def _contents(found: Inspection, most: int | None) -> Iterator[str]:
     external = f", {in_units(weights.external_bytes)} external" * bool(weights.external_bytes)
     yield (
         f"Weights: {in_units(weights.bytes)}{external} "
-        f"({_count(weights.elements, 'element')} in {_count(weights.tensors, 'tensor')})"
+        f"({counted(weights.elements, 'element')} in {counted(weights.tensors, 'tensor')})"
     )
     yield from columns((dtype, in_units(size)) for dtype, size in weights.bytes_by_dtype.items())
 
@@ -157,7 +142,7 @@ def _support(support: Support, most: int | None) -> Iterator[str]:
             (
                 f"{plugin.namespace}::" * bool(plugin.namespace) + plugin.name,
                 f"version {plugin.version}" * bool(plugin.version),
-                _count(plugin.nodes, "node"),
+                counted(plugin.nodes, "node"),
                 plugin.source,
             )
             for plugin in support.plugins

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 from companionforge_rewrite.engine.stages import Progress
 from companionforge_rewrite.errors import InputError, RunError
-from companionforge_rewrite.inspection.text import columns
 from companionforge_rewrite.report import SCHEMA_VERSION
 from companionforge_rewrite.runtime import BackendName
-from companionforge_rewrite.terminal import printable
+from companionforge_rewrite.terminal import columns, printable
 from companionforge_rewrite.verification import feeds, pairs
 from companionforge_rewrite.verification.making import Maker
 from companionforge_rewrite.verification.models import Model, StrPath, names

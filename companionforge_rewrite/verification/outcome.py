@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from companionforge_rewrite.comparison import Comparison
-from companionforge_rewrite.inspection.text import columns
 from companionforge_rewrite.report import SCHEMA_VERSION
-from companionforge_rewrite.terminal import printable
+from companionforge_rewrite.terminal import columns, counted, printable
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class Verification:
 
     @property
     def summary(self) -> str:
-        sets = f"{len(self.trials)} input set{'s' * (len(self.trials) != 1)}"
+        sets = counted(len(self.trials), "input set")
         errors = [c.error for trial in self.trials for c in trial.outputs if c.error is not None]
         parts = [f"same outputs on {sets} with the {self.backend} back end"]
         if errors:
