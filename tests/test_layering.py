@@ -35,12 +35,13 @@ def test_the_table_lists_each_part_once():
 
 
 def test_the_library_imports_only_what_is_lower():
-    order = ["__init__", "__main__", *layers()]
+    order = ["__main__", *layers()]
+    order.insert(order.index("cli") + 1, "__init__")  # commands may use the package's own names
     upward = [
         (".".join(module), ".".join(taken))
         for module, taken in imports(LIBRARY, LIBRARY)
         if taken[0] in (RULES, "rules")
-        or (taken[0] == LIBRARY and not set(taken[1:2]) & set(order[order.index(module[1]) :]))
+        or (taken[0] == LIBRARY and (*taken, "__init__")[1] not in order[order.index(module[1]) :])
     ]
     assert upward == []
 
