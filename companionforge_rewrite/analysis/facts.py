@@ -223,12 +223,12 @@ class Facts:
             else tuple(variable(f"{prefix}{a}", n) for a, n in enumerate(shape))
         )
 
-    def consumers(self, value: ir.Value) -> list[ir.Node]:
-        """The nodes that still need a value's contents, not just its shape."""
+    def consumers(self, value: ir.Value, *, or_shape: bool = False) -> list[ir.Node]:
+        """The nodes that still need a value's contents, or with `or_shape` just its shape."""
         users = (
             n for n in value.consumers() if n.graph is not None and n not in self.measured_only
         )
-        return [node for node in users if node.op_type not in ("Shape", "Size")]
+        return [node for node in users if or_shape or node.op_type not in ("Shape", "Size")]
 
     def can_feed(self, source: ir.Value, value: ir.Value) -> bool:
         """Whether nodes that replace `value` may read `source`: it is in scope, and no cycle."""

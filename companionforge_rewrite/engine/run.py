@@ -120,7 +120,7 @@ def _combine(
     if not has_fused_ops or not any(rule.stage in AFTER_FUSION for rule in rules):
         return []
     with term_scope():
-        copy = WorkingCopy(model)
+        copy = WorkingCopy(model, keep_measured=True)
         outcome = run_late_stages(copy, rules, progress)
         splice(model, copy, outcome.wanted, lazy=lazy)
 

@@ -12,6 +12,7 @@ from onnxscript.rewriter import MatchResult, MatchStatus
 from companionforge_rewrite.engine.rule import Stage, StagedRule, root_of
 from companionforge_rewrite.engine.working_copy import WorkingCopy
 from companionforge_rewrite.errors import RuleError
+from companionforge_rewrite.graphs import is_sorted
 
 Progress = Callable[[str, int, int], None]
 
@@ -131,5 +132,7 @@ def run_late_stages(copy: WorkingCopy, rules: Sequence[StagedRule], progress: Pr
     copy.settle()
     if all(sweep(Stage.COMBINE) for _ in range(MAX_GENERATIONS)):
         raise RuleError(f"rule {outcome.fusions[-1].rule} keeps matching its own output")
+    if not is_sorted(copy.model.graph):  # what a layer shares must come from before it
+        copy.model.graph.sort()
     sweep(Stage.SHARE)
     return outcome

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite import ops
 from companionforge_rewrite.analysis import Facts
-from companionforge_rewrite.graphs import subgraphs
+from companionforge_rewrite.graphs import needed_nodes, subgraphs
 from companionforge_rewrite.registry import DOMAIN, VERSION
 
 
@@ -16,10 +16,12 @@ class WorkingCopy:
     """The copy, and a record of what each part of it stands for in the user's model.
 
     A node that is no longer needed leaves the graph but keeps its inputs, so that formulas which
-    mention it stay true and a later rule can bring it back.
+    mention it stay true and a later rule can bring it back. Being asked for a shape is a need
+    only with `keep_measured`, which is for stages that no tidying follows.
     """
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, *, keep_measured: bool = False) -> None:
+        self._keep_measured = keep_measured
         graph = model.graph.clone()
         graph.opset_imports.setdefault(DOMAIN, VERSION)
         self.model = ir.Model(graph, ir_version=model.ir_version)
@@ -28,8 +30,9 @@ class WorkingCopy:
         self.anchor: dict[ir.Node, ir.Node] = {}  # the user's node that each one stands in for
         self.replaced: dict[ir.Value, ir.Value] = {}  # the user's values, and what now equals them
         self._pair(graph, model.graph, ())
+        needed = needed_nodes(graph)
         for node in list(self.anchor)[::-1]:
-            if all(user.graph is None for value in node.outputs for user in value.consumers()):
+            if node not in needed:
                 self._remove_if_unused(node)
 
     def _pair(self, copy: ir.Graph, original: ir.Graph, around: tuple[ir.Node, ...]) -> None:
@@ -111,4 +114,7 @@ class WorkingCopy:
         return [node, *inner]
 
     def _is_in_use(self, node: ir.Node) -> bool:
-        return any(v.is_graph_output() or self.facts.consumers(v) for v in node.outputs)
+        return any(
+            v.is_graph_output() or self.facts.consumers(v, or_shape=self._keep_measured)
+            for v in node.outputs
+        )

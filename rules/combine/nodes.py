@@ -30,6 +30,11 @@ class Fused:
             return None
         return cls(node) if value.index() == output else None
 
+    def can_follow(self, *values: ir.Value) -> bool:
+        """Whether its successor may read these: none is made from an output after its first."""
+        others = [output for output in self.node.outputs[1:] if readers(output)]
+        return all(Facts.of(v).can_feed(v, output) for output in others for v in values)
+
 
 def producer(value: ir.Value) -> ir.Node:
     node = value.producer()
@@ -39,7 +44,7 @@ def producer(value: ir.Value) -> ir.Node:
 
 def readers(value: ir.Value) -> set[ir.Node | None]:
     """All that need a value or its shape. None stands for the caller of its graph."""
-    nodes = {node for node in value.consumers() if node.graph is not None}
+    nodes = Facts.of(value).consumers(value, or_shape=True)
     return {*nodes, None} if value.is_graph_output() else {*nodes}
 
 

@@ -63,6 +63,9 @@ def per_row(op: Any, out: ir.Value) -> ir.Value | None:
         origins[out] = copied
     if not all(is_only_for(v, *nodes) for v in (copied, *(n.outputs[0] for n in nodes[:-1]))):
         return None
+    fixed = (v for node in nodes for v in node.inputs if v and v not in _varying(facts, node))
+    if not copier.can_follow(*fixed):
+        return None
     moved: dict[Any, ir.Value] = {copied: copier.inputs["features"]}
     for node in nodes:
         inputs = [moved.get(value, value) for value in node.inputs]

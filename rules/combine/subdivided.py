@@ -75,6 +75,8 @@ def pointwise(op: Any, out: ir.Value) -> ir.Value | None:
         return None
     if conv.inputs["features"] is not copies or not is_only_for(copies, conv.node):
         return None
+    if not made.can_follow(conv.inputs["weight"], conv.inputs["bias"]):
+        return None
     factors = list(made.attributes["factor"])
     if (batch_column := made.attributes["batch_column"]) >= 0:
         factors.insert(batch_column, 1)

@@ -266,3 +266,51 @@ def test_each_rule_can_be_skipped():
 def test_a_real_export():
     _, report = fuse(*exported("models/trellis2_pruning_decoder/slim"))
     assert {"combine.per_row.mul"} <= {combination.rule for combination in report.combined}
+
+
+def test_coords_that_are_only_measured_come_from_the_moved_node():
+    g = Fused()
+    copies, coords = g.subdivide(g.x)
+    shape = g.Shape(g.Neg(coords))
+    assert combine(g, shape, g.Relu(copies)) == "Relu coordinate Neg Shape"
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda g, y, coords, bias: g.Add(y, bias),
+        lambda g, y, coords, bias: g.added(
+            ops.sparse_conv3d(y, np.ones((4, 1, 1, 1, 4), np.float32), bias, coords=coords, **GRID)
+        ),
+    ],
+)
+def test_work_that_needs_the_childrens_coords_stays_after_them(tail):
+    g = Fused()
+    copies, coords = g.subdivide(g.x)
+    bias = g.Expand(g.floats(1), g.Shape(coords, start=1))
+    assert "Shape Expand" in combine(g, tail(g, copies, coords, bias))
+
+
+def test_a_moved_convolution_takes_no_table_from_one_that_it_feeds():
+    g = Fused()
+    copies, coords = g.subdivide(g.x)
+    back = g.added(ops.sparse_upsample(g.x, coords=g.coords, fine_coords=coords))
+    total = g.Mul(g.x, g.ReduceMean(back, [0]))
+    total.dtype = FLOAT
+    later = g.conv(total, kernel=1, lower=[0] * 4, upper=[2, 8, 8, 8])
+    kinds = combine(g, later, g.conv(copies, coords, kernel=1, **GRID)).split()
+    assert (kinds[0], kinds[-1]) == ("coordinate", "indexed")
+
+
+def test_branches_that_nothing_needs_are_left_alone():
+    def branching(x, then):
+        first, second = Fused(), Fused()
+        first.coords = g.coords
+        first.graph.inputs.clear()
+        second.graph.inputs.clear()
+        branches = first.returning(then(first, x)), second.returning(second.Neg(x))
+        return g.If(np.True_, then_branch=branches[0], else_branch=branches[1])
+
+    g = Fused()
+    branching(branching(g.x, lambda g, x: g.Relu(g.conv(x))), lambda g, x: g.Abs(x))
+    assert combine(g, g.Neg(g.x)) == "If If Neg"
