@@ -45,6 +45,7 @@ class Comparison:
     error: float | None = None  # of the finite floats, where shapes agree
     absolute_error: float | None = None
     difference: str | None = None  # in words, if it is beyond the tolerance
+    all_zero: bool = False  # whether the floats compared are, as after a ReLU that nothing passes
 
 
 def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Comparison:
@@ -55,6 +56,7 @@ def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Comp
         found, wanted = (f"{x.dtype}{list(x.shape)}" for x in (actual, expected))
         return Comparison(*subject, 0, tolerance, difference=f"{name} is {found}, not {wanted}")
     agrees, compared, error, absolute_error = actual == expected, expected.size, None, None
+    all_zero = False
     if is_float(expected.dtype):
         left, right = actual.astype(np.float64), expected.astype(np.float64)
         finite = np.isfinite(left) & np.isfinite(right)
@@ -62,7 +64,7 @@ def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Comp
         errors = gaps / (np.abs(right[finite]) + typical_size(right))
         agrees = np.asarray(agrees | (np.isnan(left) & np.isnan(right)))
         agrees[finite] = errors <= tolerance
-        compared = len(gaps)
+        compared, all_zero = len(gaps), len(gaps) > 0 and not right[finite].any()
         error, absolute_error = float(errors.max(initial=0)), float(gaps.max(initial=0))
     difference = None
     if not agrees.all():
@@ -71,7 +73,7 @@ def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Comp
             f"{name}{list(place)} is {actual[place]!s}, not {expected[place]!s}, and "
             f"{np.sum(~agrees)} of {agrees.size} elements differ"
         )
-    return Comparison(*subject, compared, tolerance, error, absolute_error, difference)
+    return Comparison(*subject, compared, tolerance, error, absolute_error, difference, all_zero)
 
 
 def first_place(mask: Array) -> tuple[int, ...]:

@@ -84,6 +84,17 @@ class Model(Generic[AnyRunner]):
                 found.update(dict.fromkeys(node.outputs))
         return names(value for value in found if value.producer() is not None)
 
+    def dtypes(self) -> set[ir.DataType | None]:
+        """Those that it declares, stores or casts to."""
+        nodes = list(all_nodes(self.ir))
+        values = (value for node in nodes for value in (*node.inputs, *node.outputs) if value)
+        targets = (node.attributes.get("to") for node in nodes if node.op_type == "Cast")
+        return {
+            *(value.dtype for value in values),
+            *(tensor.dtype for tensor in files.all_tensors(self.ir)),
+            *(ir.DataType(to.value) for to in targets if to and isinstance(to.value, int)),
+        }
+
     def check_target(self, target: Path) -> None:
         weights = (Path(tensor.path) for tensor in files.external_tensors(self.ir))
         if target.resolve() in {path.resolve() for path in (self.path, *weights)}:

@@ -44,7 +44,7 @@ class Pair(Generic[AnyRunner]):
             )
         for kind in ("inputs", "outputs"):
             before, after = (names(getattr(model.graph, kind)) for model in (original, fused))
-            if set(before) != set(after):
+            if before != after:
                 raise ModelError(
                     f"{original.path} has the {kind} {before}, but {fused.path} has {after}"
                 )
@@ -52,7 +52,9 @@ class Pair(Generic[AnyRunner]):
         in_original = set(original.varying)
         self.twins = [name for name in fused.varying if name in in_original]
         values = (value for node in fused.fused_nodes for value in (*node.inputs, *node.outputs))
-        self._dtypes = {value.dtype.numpy() for value in values if value and value.dtype}
+        # A fused model earns no wider tolerance by being narrower than its original.
+        dtypes = {value.dtype for value in values if value} & original.dtypes()
+        self._dtypes = [dtype.numpy() for dtype in dtypes if dtype]
 
     def compare(self, actual: Arrays, expected: Arrays) -> list[Comparison]:
         """Each value that both have. Where a sequence lacks an item, its length differs."""

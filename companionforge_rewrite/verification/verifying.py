@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from companionforge_rewrite.engine.stages import Progress
 from companionforge_rewrite.errors import InputError, ModelError, RunError
 from companionforge_rewrite.runtime import BackendName
-from companionforge_rewrite.verification import feeds, locating, pairs, thresholds, vectors
+from companionforge_rewrite.verification import (
+    evidence,
+    feeds,
+    locating,
+    pairs,
+    thresholds,
+    vectors,
+)
 from companionforge_rewrite.verification.feeds import Case, Inputs
 from companionforge_rewrite.verification.locating import Culprit
 from companionforge_rewrite.verification.making import Maker
@@ -53,7 +59,7 @@ def verify(
             cases, spares = maker.cases(), maker.spares()
         else:
             cases, spares = feeds.read(inputs, pair.original.graph), iter(())
-        for case in _until_all_compared(pair, cases, spares, trials):
+        for case in evidence.until_all_compared(pair, cases, spares, trials):
             progress("verify", len(trials), len(cases))
             trial, culprit = _try(pair, case, strict)
             trials.append(trial)
@@ -61,7 +67,8 @@ def verify(
                 parent = None if save_failure is None else Path(save_failure)
                 failure = locating.record(pair, case.feed, culprit, parent)
                 return Verification(backend, tuple(trials), failure)
-        notes = _check_evidence(pair, trials, is_made_up=inputs is None)
+        notes = evidence.check_outputs(pair, trials, is_made_up=inputs is None)
+        notes += evidence.check_branches(pair.fused, cases)
         if pair.original.fused_nodes:
             notes.append("the original has fused nodes too, which ran on the cpu back end")
         if save_vectors is not None:
@@ -96,36 +103,3 @@ def _try(pair: Pair[Any], case: Case, strict: bool) -> tuple[Trial, Culprit | No
         culprit = Culprit(f"no layer is at fault, but {crossings[0]}")
         return Trial(label, shapes, tuple(outputs), tuple(crossings)), culprit
     return Trial(label, shapes, tuple(but_for_crossings), tuple(crossings)), None
-
-
-def _until_all_compared(
-    pair: Pair[Any], cases: list[Case], spares: Iterator[Case], trials: Sequence[Trial]
-) -> Iterator[Case]:
-    """Each case, and then spares for as long as `trials` leave an output without evidence."""
-    yield from cases
-    while _never_compared(pair, trials) and (spare := next(spares, None)):
-        cases.append(spare)
-        yield spare
-
-
-def _never_compared(pair: Pair[Any], trials: Sequence[Trial]) -> list[str]:
-    outputs = [output for trial in trials for output in trial.outputs]
-    settled = {output.name for output in outputs if output.compared}
-    settled |= {str(v.name) for v in pair.original.graph.outputs if 0 in (v.shape or ())}
-    return list(dict.fromkeys(output.name for output in outputs if output.name not in settled))
-
-
-def _check_evidence(pair: Pair[Any], trials: Sequence[Trial], is_made_up: bool) -> list[str]:
-    """Refuse to pass on nothing. The user's own inputs may leave out some outputs, with a note."""
-    blank = ", ".join(map(repr, _never_compared(pair, trials))) or "any output"
-    any_compared = any(output.compared for trial in trials for output in trial.outputs)
-    if any_compared and not _never_compared(pair, trials):
-        return []
-    if is_made_up:
-        needed = [value.name for value in feeds.required_inputs(pair.original.graph)]
-        raise InputError(
-            f"no made-up input gives a finite element of {blank}: give {needed} with --inputs"
-        )
-    if not any_compared:
-        raise InputError(f"nothing was compared: these inputs give no finite element of {blank}")
-    return [f"not compared, for want of a finite element: {blank}"]

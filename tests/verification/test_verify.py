@@ -239,6 +239,53 @@ def test_one_empty_output_is_noted(tmp_path):
     )
 
 
+def test_zeros_alone_are_no_pass(tmp_path):
+    model = two_convolutions(lambda g, x: [g.Relu(g.Sub(x, 1e3))])
+    with pytest.raises(cf.InputError, match="nothing was compared but zeros"):
+        cf.verify(*pair(tmp_path, model, planting.wrong_tap_order), voxels())
+    model = two_convolutions(lambda g, x: [x, g.Relu(g.Sub(x, 1e3))])
+    assert "only zeros were compared" in cf.verify(*pair(tmp_path, model), voxels()).summary
+
+
+def test_a_branch_that_no_input_takes_is_no_pass(tmp_path):
+    (g, feats, coords), then, otherwise = s.start(), Graph(), Graph()
+    rows = s.masked_rows(then, feats, s.checked_table(then, coords))
+    result = g.If(
+        g.Greater(g.rows(feats), 100),
+        then_branch=then.returning(s.one_product(then, rows, out=4)),
+        else_branch=otherwise.returning(otherwise.Neg(feats)),
+    )
+    paths = pair(tmp_path, g.model(result))
+    with pytest.raises(cf.InputError, match="no fused node ran"):
+        cf.verify(*paths, voxels(count=50))
+    assert cf.verify(*paths, [voxels(count=50), voxels()]).notes == ()
+
+
+def test_a_layer_that_is_narrower_than_its_original_fails(tmp_path):
+    def halve(model):
+        (conv,) = fused_nodes(model, "SparseConv3D")
+        half, wide = ir.val("half", ir.DataType.FLOAT16), conv.outputs[0]
+        casts = [ir.node("Cast", [value], {"to": half.dtype}) for value in conv.inputs[:3]]
+        inputs = [*(cast.outputs[0] for cast in casts), conv.inputs[3]]
+        narrow = ir.Node(conv.domain, conv.op_type, inputs, conv.attributes, outputs=[half])
+        result = ir.val(wide.name, wide.dtype, wide.shape)
+        back = ir.node("Cast", [half], {"to": wide.dtype}, outputs=[result])
+        model.graph.extend([*casts, narrow, back])
+        model.graph.outputs[0] = result
+        model.graph.remove(conv, safe=True)
+
+    result = cf.verify(*pair(tmp_path, s.conv_model(), halve), voxels())
+    assert 1e-4 < result.trials[0].outputs[0].error < 1e-2
+    assert not result
+
+
+def test_outputs_in_another_order_are_refused(tmp_path):
+    model = two_convolutions(lambda g, x: [x, g.Neg(x)])
+    paths = pair(tmp_path, model, lambda m: m.graph.outputs.append(m.graph.outputs.pop(0)))
+    with pytest.raises(cf.ModelError, match="has the outputs"):
+        cf.verify(*paths, voxels())
+
+
 def test_bfloat16_strings_and_sequences_are_compared(tmp_path):
     def model(factor):
         g = Graph()

@@ -78,7 +78,7 @@ class Maker:
         return [case for case in made if case] or [self._probe()]
 
     def spares(self) -> Iterator[Case]:
-        """Other floats, for a model in which the usual ones leave an output empty or NaN."""
+        """Other floats, for a model in which the usual ones leave an output empty, zero or NaN."""
         for label, floats in _SPARE_FLOATS.items():
             if case := self._case(f"{label} floats", self._windows[0].filled, self._rows, floats):
                 yield case
