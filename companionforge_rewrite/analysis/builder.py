@@ -92,8 +92,8 @@ class Builder(abc.ABC):
             channels = [dim for dim in last if isinstance(dim, int)]
             shape = (*shape[: len(shape) - len(channels)], *channels)
             self.facts.declare(value, Tensor(value.dtype, shape))
-            if slot:
-                self.facts.offer(node.outputs[slot], value, is_safe=True)
+        for old, value in zip(node.outputs[1:], new.outputs[1:], strict=False):
+            self.facts.offer(old, value, is_safe=True)
         return new
 
     def constant(self, tensor: ir.TensorProtocol) -> ir.Value:

@@ -126,5 +126,5 @@ class _Copier:
     def _value(self, value: ir.Value, stem: str) -> ir.Value:
         # The analysis's names for sizes mean nothing in the model.
         dims = (dim if isinstance(dim, int) else None for dim in value.shape or ())
-        shape = None if value.shape is None else ir.Shape(dims)
+        shape = None if value.shape is None or value.type is None else ir.Shape(dims)
         return ir.Value(name=self._names.fresh(stem), type=value.type, shape=shape)

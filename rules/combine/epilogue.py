@@ -124,12 +124,9 @@ def residual(op: Any, out: ir.Value) -> ir.Value | None:
     """A tensor of the same shape that is added to a convolution's output is added by it."""
     node, facts = producer(out), Facts.of(out)
     first, second = node.inputs
-    if (
-        first is None
-        or second is None
-        or first is second
-        or facts.shape(first) != facts.shape(second)
-    ):
+    if first is None or second is None or first is second:
+        return None
+    if (shape := facts.shape(first)) is None or shape != facts.shape(second):
         return None
     for own, other in ((second, first), (first, second)):
         conv = _conv_behind(own, node)

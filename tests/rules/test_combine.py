@@ -50,9 +50,11 @@ class Fused(Graph):
         return self.Squeeze(self.added(ops.sparse_window_attention(*[heads] * 3, **windows)), [1])
 
 
-def combine(g, *outputs, tolerance=1e-4, **options):
+def combine(g, *outputs, tolerance=1e-4, without_types=False, **options):
     """What each node of the combined model is."""
     model = g.model(*outputs)
+    if without_types:
+        del model.graph.value_info[:]
     after = onnx.ModelProto.FromString(model.SerializeToString())
     report = cf.optimize(after, **options)
     onnx.checker.check_model(after)
@@ -314,3 +316,24 @@ def test_branches_that_nothing_needs_are_left_alone():
     g = Fused()
     branching(branching(g.x, lambda g, x: g.Relu(g.conv(x))), lambda g, x: g.Abs(x))
     assert combine(g, g.Neg(g.x)) == "If If Neg"
+
+
+def strided_then_submanifold(g, x):
+    y, sites = g.conv(x, make=ops.strided_conv3d, stride=[2] * 3, out_shape=[2] * 3)
+    return g.conv(g.Relu(y), sites)
+
+
+@pytest.mark.parametrize(
+    ("tail", "left"),
+    [
+        (lambda g, x: g.Add(g.conv(x), g.ReduceSum(x, [0])), "coordinate ReduceSum Add"),
+        (lambda g, x: g.Relu(g.Sub(g.conv(x), g.floats(4))), "coordinate"),
+        (strided_then_submanifold, "strided coordinate"),
+    ],
+)
+def test_layers_after_an_op_of_unknown_type(tail, left):
+    g = Fused()
+    g.graph.opset_imports["com.microsoft"] = 1
+    result = tail(g, g.Gelu(g.x, domain="com.microsoft"))
+    result.dtype, result.shape = FLOAT, ir.Shape([None, 4])
+    assert combine(g, result, without_types=True) == f"Gelu {left}"

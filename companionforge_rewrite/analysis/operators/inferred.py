@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import onnx
@@ -13,6 +13,7 @@ from companionforge_rewrite import registry
 from companionforge_rewrite.analysis.operators.site import Site, Tensor
 from companionforge_rewrite.analysis.sizes import Sizes
 from companionforge_rewrite.analysis.terms import Expr
+from companionforge_rewrite.errors import ContractError
 
 # Inference reads the contents of inputs such as shapes and axes, never of weights.
 MAX_SHOWN = 64
@@ -21,6 +22,8 @@ MAX_SHOWN = 64
 def infer(site: Site, opsets: dict[str, int]) -> list[Tensor]:
     node = site.node
     found = _from_branches(site) if node.op_type == "If" else _from_onnx(site, opsets)
+    if node.domain == registry.DOMAIN and not any(found):
+        found = _from_registry(site)
     # A node that a rule is only trying out must teach nothing about sizes.
     if node.domain == registry.DOMAIN and node.graph is not None and all(found):
         found = _with_named_axes(site, found)
@@ -37,6 +40,23 @@ def declared(sizes: Sizes, value: ir.Value, partial: Tensor | None = None) -> Te
         return partial or Tensor(dtype, None)
     shape = (sizes.declared(value, axis, dim) for axis, dim in enumerate(value.shape))
     return Tensor(dtype, tuple(shape))
+
+
+def _from_registry(site: Site) -> list[Tensor | None]:
+    """onnx infers nothing from an input of unknown type, as a Loop or a foreign op may give."""
+    node, sizes = site.node, site.facts.sizes
+    try:
+        types = registry.infer_node(node)
+    except ContractError:  # it may stand in a branch that never runs
+        return [None] * len(node.outputs)
+
+    def size(dim: object, key: Hashable) -> Expr:
+        return dim if isinstance(dim, int) else sizes.counted(key, node.graph)
+
+    return [
+        Tensor(dtype, tuple(size(dim, (node, slot, axis)) for axis, dim in enumerate(shape or ())))
+        for slot, (dtype, shape) in enumerate(types)
+    ]
 
 
 def _with_named_axes(site: Site, typed: Sequence[Tensor | None]) -> list[Tensor | None]:
