@@ -322,7 +322,7 @@ def test_a_tolerance_does_not_pass_a_hash(tmp_path):
 def block():
     model = onnx.load(TESTDATA / "demo/block.onnx")
     optimised = copy.deepcopy(model)
-    cf.optimize(optimised)
+    cf.optimize(optimised, skip=["combine.*", "share.*"])  # which leave no node between layers
     return model, optimised
 
 

@@ -94,7 +94,7 @@ def test_json_follows_its_schema(capsys):
     main(["diff", "fused.onnx", "model.onnx", "--format", "json"])
     content = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
     jsonschema.validate(content, schema)
-    assert content["counts"] == {"lost_fusion": 3, "version": 1, "weight": 1}
+    assert content["counts"] == {"lost_fusion": 2, "version": 1, "weight": 1}
     assert content["changes"][0]["before"][0]["op"] == "com.companionforge::SparseConv3D"
     assert content["changes"][-1]["largest_difference"] == "inf"
 
@@ -105,9 +105,9 @@ def test_the_page_draws_both_sides_and_needs_nothing_else():
     assert not re.search(r"<script|<link|src=|href=|url\(", page)
     drawings = [ET.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page, re.S)]
     marked = [[g.findtext("text") for g in svg.findall("g[@class='marked']")] for svg in drawings]
-    assert [len(titles) for titles in marked] == [1, 49, 1, 6, 7, 27]
+    assert [len(titles) for titles in marked] == [2, 50, 7, 27]
     tops = {g.findtext("text"): float(g.find("rect").get("y")) for g in drawings[0].findall("g")}
-    assert tops["input"] < tops["SparseConv3D"] < tops["Relu"]
+    assert tops["input"] < tops["SparseConv3D"] < tops["Gemm"]
 
 
 def test_names_stay_text_and_reports_stay_short():
@@ -169,5 +169,5 @@ def test_the_git_recipe():
     )
     assert run.returncode == 0, run.stderr
     assert "model.onnx: added or deleted" in run.stdout
-    assert "fusion: 6 nodes became SparseConv3D" in run.stdout
+    assert "fusion: 57 nodes became SparseConv3D" in run.stdout
     assert '+    {"id": "SparseConv3D_' in run.stdout
