@@ -50,9 +50,11 @@ class Fused(Graph):
         return self.Squeeze(self.added(ops.sparse_window_attention(*[heads] * 3, **windows)), [1])
 
 
-def combine(g, *outputs, tolerance=1e-4, **options):
+def combine(g, *outputs, tolerance=1e-4, without_types=False, **options):
     """What each node of the combined model is."""
     model = g.model(*outputs)
+    if without_types:
+        del model.graph.value_info[:]
     after = onnx.ModelProto.FromString(model.SerializeToString())
     report = cf.optimize(after, **options)
     onnx.checker.check_model(after)
@@ -266,3 +268,72 @@ def test_each_rule_can_be_skipped():
 def test_a_real_export():
     _, report = fuse(*exported("models/trellis2_pruning_decoder/slim"))
     assert {"combine.per_row.mul"} <= {combination.rule for combination in report.combined}
+
+
+def test_coords_that_are_only_measured_come_from_the_moved_node():
+    g = Fused()
+    copies, coords = g.subdivide(g.x)
+    shape = g.Shape(g.Neg(coords))
+    assert combine(g, shape, g.Relu(copies)) == "Relu coordinate Neg Shape"
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda g, y, coords, bias: g.Add(y, bias),
+        lambda g, y, coords, bias: g.added(
+            ops.sparse_conv3d(y, np.ones((4, 1, 1, 1, 4), np.float32), bias, coords=coords, **GRID)
+        ),
+    ],
+)
+def test_work_that_needs_the_childrens_coords_stays_after_them(tail):
+    g = Fused()
+    copies, coords = g.subdivide(g.x)
+    bias = g.Expand(g.floats(1), g.Shape(coords, start=1))
+    assert "Shape Expand" in combine(g, tail(g, copies, coords, bias))
+
+
+def test_a_moved_convolution_takes_no_table_from_one_that_it_feeds():
+    g = Fused()
+    copies, coords = g.subdivide(g.x)
+    back = g.added(ops.sparse_upsample(g.x, coords=g.coords, fine_coords=coords))
+    total = g.Mul(g.x, g.ReduceMean(back, [0]))
+    total.dtype = FLOAT
+    later = g.conv(total, kernel=1, lower=[0] * 4, upper=[2, 8, 8, 8])
+    kinds = combine(g, later, g.conv(copies, coords, kernel=1, **GRID)).split()
+    assert (kinds[0], kinds[-1]) == ("coordinate", "indexed")
+
+
+def test_branches_that_nothing_needs_are_left_alone():
+    def branching(x, then):
+        first, second = Fused(), Fused()
+        first.coords = g.coords
+        first.graph.inputs.clear()
+        second.graph.inputs.clear()
+        branches = first.returning(then(first, x)), second.returning(second.Neg(x))
+        return g.If(np.True_, then_branch=branches[0], else_branch=branches[1])
+
+    g = Fused()
+    branching(branching(g.x, lambda g, x: g.Relu(g.conv(x))), lambda g, x: g.Abs(x))
+    assert combine(g, g.Neg(g.x)) == "If If Neg"
+
+
+def strided_then_submanifold(g, x):
+    y, sites = g.conv(x, make=ops.strided_conv3d, stride=[2] * 3, out_shape=[2] * 3)
+    return g.conv(g.Relu(y), sites)
+
+
+@pytest.mark.parametrize(
+    ("tail", "left"),
+    [
+        (lambda g, x: g.Add(g.conv(x), g.ReduceSum(x, [0])), "coordinate ReduceSum Add"),
+        (lambda g, x: g.Relu(g.Sub(g.conv(x), g.floats(4))), "coordinate"),
+        (strided_then_submanifold, "strided coordinate"),
+    ],
+)
+def test_layers_after_an_op_of_unknown_type(tail, left):
+    g = Fused()
+    g.graph.opset_imports["com.microsoft"] = 1
+    result = tail(g, g.Gelu(g.x, domain="com.microsoft"))
+    result.dtype, result.shape = FLOAT, ir.Shape([None, 4])
+    assert combine(g, result, without_types=True) == f"Gelu {left}"
