@@ -22,7 +22,10 @@ class Device(NamedTuple):
 
     @classmethod
     def best(cls) -> "Device":
-        return cls(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        if not torch.cuda.is_available():
+            return cls(torch.device("cpu"))
+        # With no index it would mean another GPU on another thread.
+        return cls(torch.device("cuda", torch.cuda.current_device()))
 
     @property
     def precision(self) -> str:
