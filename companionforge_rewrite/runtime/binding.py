@@ -14,7 +14,7 @@ import onnxruntime
 
 from companionforge_rewrite import registry
 from companionforge_rewrite.errors import ContractError, RuntimeUnavailableError
-from companionforge_rewrite.runtime import _shim, c_api
+from companionforge_rewrite.runtime import _shim, c_api, failures
 from companionforge_rewrite.runtime.bound_node import BoundNode
 from companionforge_rewrite.runtime.c_api import Pointer, ffi
 from companionforge_rewrite.runtime.host import Host
@@ -92,17 +92,37 @@ class _CustomOp:
         self._answer_by_index("GetOutputCharacteristic", output_kinds)
         if c_api.ANY_TYPE in self._types:
             self._set("InferOutputShapeFn", self._infer)
-        self._set("CreateKernelV2", self._create, onerror=host.fail)
-        self._set("KernelComputeV2", _compute, onerror=host.fail)
+        self._set("CreateKernelV2", self._with_status(self._create), host.fail)
+        self._set("KernelComputeV2", self._with_status(_compute), host.fail)
         self.struct.KernelDestroy = _symbols.destroy_kernel
 
-    def _set(self, field: str, function: Callable[..., Any], **options: Any) -> None:
-        callback = ffi.callback(ffi.typeof(getattr(self.struct, field)), function, **options)
+    def _set(
+        self,
+        field: str,
+        function: Callable[..., Any],
+        onerror: Callable[..., Any] = failures.postpone,
+        fallback: Any = None,
+    ) -> None:
+        callback = ffi.callback(
+            ffi.typeof(getattr(self.struct, field)), function, fallback, onerror
+        )
         self._callbacks.append(callback)
         setattr(self.struct, field, callback)
 
+    def _with_status(self, function: Callable[..., None]) -> Callable[..., Pointer]:
+        """`onerror` is not enough: if Ctrl-C interrupts that, cffi reports a success."""
+
+        def call(*arguments: Any) -> Pointer:
+            try:
+                function(*arguments)
+            except Exception as error:
+                return self._host.fail(type(error), error, error.__traceback__)
+            return ffi.NULL
+
+        return call
+
     def _answer(self, field: str, value: Any) -> None:
-        self._set(field, lambda *_: value, error=value)  # even if Ctrl-C interrupts it
+        self._set(field, lambda *_: value, fallback=value)  # even if Ctrl-C interrupts it
 
     def _answer_by_index(self, field: str, values: Sequence[int]) -> None:
         self._set(field, lambda _, index: values[index])
@@ -118,13 +138,11 @@ class _CustomOp:
                     self._host.infer_output(inference, index, output.dtypes[0], len(output.axes))
         return ffi.NULL
 
-    def _create(self, op: Pointer, api: Pointer, info: Pointer, kernel: Pointer) -> Pointer:
+    def _create(self, op: Pointer, api: Pointer, info: Pointer, kernel: Pointer) -> None:
         # A handle's address is that of the handle object, which `destroy_kernel` releases.
         kernel[0] = handle = ffi.new_handle(self._bind(self._host, self._op, info))
         _retain(handle)
-        return ffi.NULL
 
 
-def _compute(kernel: Pointer, context: int) -> Pointer:
+def _compute(kernel: Pointer, context: int) -> None:
     ffi.from_handle(kernel).compute(context)
-    return ffi.NULL

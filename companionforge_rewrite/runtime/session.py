@@ -45,7 +45,8 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
             source = ir.to_proto(source)
         if isinstance(source, onnx.ModelProto):
             source = source.SerializeToString()
-        super().__init__(source, *args, **kwargs)
+        with failures.raising_postponed():
+            super().__init__(source, *args, **kwargs)
 
     run = _with_our_errors(onnxruntime.InferenceSession.run)
     run_with_iobinding = _with_our_errors(onnxruntime.InferenceSession.run_with_iobinding)
