@@ -11,6 +11,11 @@ import onnxruntime as ort
 import companionforge_rewrite as cf
 
 TESTDATA = Path(__file__).parents[1] / "testdata"
+LAYERS = [
+    path.relative_to(TESTDATA).with_suffix("").as_posix()
+    for family in ("conv", "attention", "resample", "mesh")
+    for path in sorted(TESTDATA.glob(f"{family}/*/*.onnx"))
+]
 FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "INT64", "BOOL"))
 INDEX_OPS = {
     "Attention",

@@ -23,6 +23,19 @@ def convolve(features, weight, bias, neighbours):
     return output
 
 
+def epilogue(sums, activation, residual=None, add_residual="none", slope=0.01):
+    x = sums + (residual if add_residual == "before" else 0)
+    sigmoid = 0.5 + 0.5 * np.tanh(x / 2)
+    x = {
+        "none": x,
+        "relu": np.maximum(x, 0),
+        "leaky_relu": np.where(x < 0, x * slope, x),
+        "sigmoid": sigmoid,
+        "silu": x * sigmoid,
+    }[activation]
+    return x + (residual if add_residual == "after" else 0)
+
+
 def indexed_neighbours(table, rows, zero_row="none"):
     if zero_row == "none":
         return [[index if index >= 0 else None for index in entry] for entry in table.tolist()]
@@ -82,7 +95,7 @@ def attend(query, key, value, labels, scale=None):
     """Attention among the rows whose labels are equal."""
     query, key, value = (np.asarray(a).astype(np.float64) for a in (query, key, value))
     if scale is None:
-        scale = query.shape[2] ** -0.5
+        scale = max(query.shape[2], 1) ** -0.5
     members = {}
     for row, label in enumerate(labels):
         members.setdefault(tuple(label), []).append(row)
@@ -139,7 +152,9 @@ def inverse_neighbours(coords, fine_coords, kernel, batch_column=0, **geometry):
 
 
 def convolve_pairs(features, weight, bias, sources, taps, targets, out_rows):
-    matrices = weight.astype(np.float64).reshape(len(weight), -1, weight.shape[4])
+    matrices = weight.astype(np.float64).reshape(
+        len(weight), math.prod(weight.shape[1:4]), weight.shape[4]
+    )
     output = np.tile(bias.astype(np.float64), (out_rows, 1))
     for source, tap, target in zip(sources, taps, targets, strict=True):
         output[target] += matrices[:, tap] @ features[source]

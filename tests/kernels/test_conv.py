@@ -271,19 +271,6 @@ class TestCoordinate:
             convolve("coordinate", *layer(3), np.eye(2, 4, dtype=np.int64))
 
 
-def epilogue(sums, activation, residual=None, add_residual="none"):
-    x = sums + (residual if add_residual == "before" else 0)
-    sigmoid = 0.5 + 0.5 * np.tanh(x / 2)
-    x = {
-        "none": x,
-        "relu": np.maximum(x, 0),
-        "leaky_relu": np.where(x < 0, x / 4, x),
-        "sigmoid": sigmoid,
-        "silu": x * sigmoid,
-    }[activation]
-    return x + (residual if add_residual == "after" else 0)
-
-
 class TestEpilogue:
     @pytest.mark.parametrize("add_residual", ["none", "before", "after"])
     @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -295,12 +282,12 @@ class TestEpilogue:
         given = [residual] * (add_residual != "none")
         attributes = {"activation": activation, "slope": 0.25, "add_residual": add_residual}
         output = convolve("coordinate", *operands, coords, *given, **attributes)
-        wanted = epilogue(sums, activation, residual, add_residual)
+        wanted = oracles.epilogue(sums, activation, residual, add_residual, 0.25)
         np.testing.assert_allclose(output, wanted, rtol=1e-4, atol=1e-3)
 
     def test_follows_the_whole_sum_of_repeated_pairs(self):
         operands, pairs = layer(3), np.array([[0, 1, 2], [4, 4, 4], [0, 0, 1]])
-        wanted = epilogue(oracles.convolve_pairs(*operands, *pairs, 3), "silu")
+        wanted = oracles.epilogue(oracles.convolve_pairs(*operands, *pairs, 3), "silu")
         output = convolve("pairs", *operands, *pairs, 3, activation="silu")
         np.testing.assert_allclose(output, wanted, atol=1e-5)
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from building import INDEX_OPS, TESTDATA, exported, forms, fuse, op_types, reasons
+from building import INDEX_OPS, LAYERS, TESTDATA, exported, forms, fuse, op_types, reasons
 from mutations import check_mutant
 
 import companionforge_rewrite as cf
@@ -113,13 +113,6 @@ def test_a_trap_is_left_as_it_was_with_one_reason(name, reason):
     assert fused == model
     assert [reason in miss.reason for miss in report.misses] == [True]
     assert report.misses[0].advice
-
-
-LAYERS = [
-    path.relative_to(TESTDATA).with_suffix("").as_posix()
-    for family in ("conv", "attention", "resample", "mesh")
-    for path in sorted(TESTDATA.glob(f"{family}/*/*.onnx"))
-]
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -1,0 +1,1 @@
+"""A regular package, or else the `kernels` that transformers installs would hide it."""
