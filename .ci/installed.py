@@ -43,7 +43,7 @@ def test_the_command_fuses_and_the_result_runs(assert_same_graph):
 
     difference = cf.diff(CASE / "dynamo.onnx", "fused.onnx")
     assert "SparseSubdivide" in difference.to_html()
-    schema = json.loads(resources.read_text("companionforge_rewrite.diffing", "diff.schema.json"))
+    schema = json.loads((resources.files(cf) / "diffing/diff.schema.json").read_text())
     assert json.loads(difference.to_json()).keys() >= set(schema["required"])
     cf.snapshot("fused.onnx", "fused.graph.json")
     assert_same_graph("fused.onnx", "fused.graph.json")

@@ -23,7 +23,7 @@ def odd_feeds(feed):
 
 
 def outcomes(name):
-    """For each odd input: `same`, `refused` past a recorded limit, `original fails`, or the fault."""
+    """For each input: `same`, `refused` past a recorded limit, `original fails`, or the fault."""
     model, (feed, *_) = exported(name)
     fused, _ = exported(name)
     has_limits = any(layer.limits for layer in cf.optimize(fused).layers)

@@ -86,7 +86,7 @@ def test_the_text_is_as_in_the_docs_and_coloured_on_a_terminal(capsys, monkeypat
 
 
 def test_json_follows_its_schema(capsys):
-    schema = json.loads(resources.read_text("companionforge_rewrite.diffing", "diff.schema.json"))
+    schema = json.loads((resources.files(cf) / "diffing/diff.schema.json").read_text())
     assert schema["$defs"]["kind"]["enum"] == list(ChangeKind)
     model = onnx.load("model.onnx")
     weight = next(tensor for tensor in model.graph.initializer if list(tensor.dims) == [96])
