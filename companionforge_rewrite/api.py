@@ -84,7 +84,7 @@ def optimize(
         raise ModelError("the model's external weights are not loaded: use optimize_file")
     report = run_rules(converted, chosen)
     if report.changed:
-        model.CopyFrom(ir.to_proto(converted))
+        model.CopyFrom(files.to_proto(converted))
     return report
 
 
@@ -108,10 +108,10 @@ def optimize_file(
     work goes on.
     """
     chosen = choose(rules, only, skip)
+    if target is not None:
+        files.check_target(Path(target), Path(source))
     model = files.load(Path(source))
-    data_files = {Path(tensor.path).resolve() for tensor in files.external_tensors(model)}
-    if target is not None and Path(target).resolve() in data_files:
-        raise ModelError(f"cannot write {target}: it holds the weights of {source}")
+    external = bool(files.external_tensors(model))
     report = run_rules(model, chosen, progress=progress, lazy=True)
     for op, count in (expect or {}).items():
         if (fused := report.counts.get(op, 0)) < count:
@@ -133,12 +133,10 @@ def optimize_file(
     if progress and (target is not None or is_checked):
         progress("save", 0, 1)
     if target is not None:
-        files.save(
-            model, Path(target), external=bool(data_files), check=check if is_checked else None
-        )
+        files.save(model, Path(target), external=external, check=check if is_checked else None)
     elif is_checked:
         with tempfile.TemporaryDirectory() as scratch:
-            files.save(model, Path(scratch, "fused.onnx"), external=bool(data_files), check=check)
+            files.save(model, Path(scratch, "fused.onnx"), external=external, check=check)
     return report
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
@@ -54,6 +55,31 @@ def check_wiring(graph: ir.Graph, known: set[ir.Value] | None = None) -> None:
             check_wiring(subgraph, known)
         known.update(node.outputs)
     check(graph.outputs, "an output")
+
+
+def put_in_order(graph: ir.Graph) -> None:
+    """As `check_wiring`, but sort a graph whose only fault is its order, as runtimes do."""
+    try:
+        check_wiring(graph)
+    except ModelError:
+        try:
+            graph.sort()
+        except ValueError:
+            raise ModelError(f"the graph has a cycle through {_on_a_cycle(graph)}") from None
+        check_wiring(graph)
+
+
+def _on_a_cycle(graph: ir.Graph) -> str:
+    sources = {
+        node: [source for v in reads(node) if (source := v.producer()) is not None]
+        for node in graph.all_nodes()
+    }
+    try:
+        graphlib.TopologicalSorter(sources).prepare()
+    except graphlib.CycleError as error:
+        node = error.args[1][0]
+        return f"{node.op_type} node {node.name or node.outputs[0].name!r}"
+    return "a subgraph"
 
 
 def is_sorted(graph: ir.Graph) -> bool:

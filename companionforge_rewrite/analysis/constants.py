@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,11 @@ import onnx_ir as ir
 from companionforge_rewrite.analysis.operators.inferred import standalone
 from companionforge_rewrite.analysis.terms import Expr, Index, total
 from companionforge_rewrite.analysis.transform import contents, number
+from companionforge_rewrite.files import blocks
+from companionforge_rewrite.limits import MAX_FOLDED
 
-# Folding stops at this many elements, so that a small file cannot ask for a large tensor.
-MAX_FOLDED = 2**16
+# Looking for even steps takes several copies of a tensor, in int64.
+_MOST_STEPPED = 2**23
 
 
 def constant_value(tensor: ir.TensorProtocol) -> ir.Value:
@@ -29,13 +32,17 @@ def closed_form(value: ir.Value) -> Callable[[Index], Expr] | None:
     tensor = value.const_value
     if tensor is None or tensor.size == 0 or tensor.dtype == ir.DataType.STRING:
         return None
-    array = contents(value)
-    if array.dtype.kind == "c":
+    parts = blocks(tensor) if tensor.size > MAX_FOLDED else iter([contents(value)])
+    head = next(parts)
+    if head.dtype.kind == "c":
         return None
-    first: Any = array.flat[0]
-    if first == array.flat[-1] == array.flat[array.size // 2] and (array == first).all():
+    first: Any = head.flat[0]
+    if all((part == first).all() for part in itertools.chain([head], parts)):
         return lambda _: number(first)
-    if array.dtype.kind not in "iu" or array.max().item() - array.min().item() >= 2**62:
+    if head.dtype.kind not in "iu" or tensor.size > _MOST_STEPPED:
+        return None
+    array = contents(value)
+    if array.max().item() - array.min().item() >= 2**62:
         return None
     steps: list[Any] = []
     for axis, size in enumerate(array.shape):

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import onnx_ir as ir
 
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import FLOAT_OPS, extents
 from companionforge_rewrite.analysis.terms import Expr
+
+# In elements. Each step of a formula takes an int64 for each.
+_TILE = 2**19
 
 
 def static_shape(axes: Sequence[Expr]) -> tuple[int, ...] | None:
@@ -30,22 +35,55 @@ def evaluate(expr: Expr, axes: Sequence[Expr]) -> npt.NDArray[Any]:
     """An array with one axis per variable. `expr` must pass `can_evaluate`."""
     shape = static_shape(axes)
     assert shape is not None
-    done: dict[Any, Any] = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
+    terms = t.find(t.Term, expr)
+    held: dict[ir.Value, npt.NDArray[Any]] = {}
 
-    def of(part: Expr) -> Any:
-        return done[part] if isinstance(part, t.Term) else part
+    def contents(value: Any) -> Any:
+        if isinstance(value.const_value, ir.ExternalTensor):
+            return value.const_value.numpy()  # mapped anew, so that its pages are let go
+        if value not in held:
+            held[value] = value.const_value.numpy()
+        return held[value]
 
-    with np.errstate(all="ignore"):
-        for term in t.find(t.Term, expr):
-            if term not in done:
-                done[term] = np.asarray(_evaluate(term, of))
-    return np.broadcast_to(of(expr), shape)
+    def within(tile: tuple[slice, ...]) -> npt.NDArray[Any]:
+        places = np.ix_(*(np.arange(side.start, side.stop) for side in tile))
+        done: dict[Any, Any] = dict(zip(axes, places, strict=True))
+
+        def of(part: Expr) -> Any:
+            return done[part] if isinstance(part, t.Term) else part
+
+        with np.errstate(all="ignore"):
+            for term in terms:
+                if term not in done:
+                    done[term] = np.asarray(_evaluate(term, of, contents))
+        return np.asarray(of(expr))
+
+    first, *others = _tiles(tuple(slice(0, size) for size in shape))
+    corner = within(first)
+    if not others:
+        return np.broadcast_to(corner, shape)
+    result = np.empty(shape, corner.dtype)
+    result[first] = corner
+    for tile in others:
+        result[tile] = within(tile)
+    return result
 
 
-def _evaluate(term: t.Term, of: Any) -> Any:
+def _tiles(box: tuple[slice, ...]) -> list[tuple[slice, ...]]:
+    """Halves of the longest side, so that a tile of a transpose also reads little of its source."""
+    lengths = [side.stop - side.start for side in box]
+    if math.prod(lengths) <= _TILE:
+        return [box]
+    axis = lengths.index(max(lengths))
+    start, middle, stop = box[axis].start, box[axis].start + lengths[axis] // 2, box[axis].stop
+    halves = slice(start, middle), slice(middle, stop)
+    return [tile for half in halves for tile in _tiles((*box[:axis], half, *box[axis + 1 :]))]
+
+
+def _evaluate(term: t.Term, of: Any, contents: Any) -> Any:
     match term:
         case t.Load(value, index):
-            array = value.const_value.numpy()  # type: ignore[union-attr]
+            array = contents(value)
             # An index is out of range only in the arm of a choice that is not taken.
             clipped = (np.clip(of(i), 0, n - 1) for i, n in zip(index, array.shape, strict=True))
             found = array[tuple(clipped)]

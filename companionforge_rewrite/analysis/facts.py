@@ -40,6 +40,7 @@ from companionforge_rewrite.analysis.terms import (
 )
 from companionforge_rewrite.analysis.transform import contents, load, transform
 from companionforge_rewrite.graphs import ancestors, reads
+from companionforge_rewrite.limits import MAX_FOLDED
 from companionforge_rewrite.registry import DOMAIN
 
 T = TypeVar("T")
@@ -90,7 +91,7 @@ class Facts:
         """Learn of a graph input or an initializer."""
         if (tensor := value.const_value) is not None:
             self.declare(value, Tensor(tensor.dtype, tuple(tensor.shape.numpy())), Source.CONSTANTS)
-            if tensor.dtype.is_integer() and 1 < tensor.size <= constants.MAX_FOLDED:
+            if tensor.dtype.is_integer() and 1 < tensor.size <= MAX_FOLDED:
                 array = contents(value)
                 value.meta["bounds"] = int(array.min()), int(array.max())
                 signature = (tensor.dtype, array.shape, array.tobytes())
@@ -191,7 +192,7 @@ class Facts:
     def _fold(self, node: ir.Node) -> bool:
         """Work out a node on constants, and describe its outputs by the result."""
         is_bounded = node.op_type in ("NonZero", "Unique", "Compress") or all(
-            self._count(value) <= constants.MAX_FOLDED for value in node.outputs
+            self._count(value) <= MAX_FOLDED for value in node.outputs
         )
         if not is_bounded:
             return False
@@ -306,9 +307,7 @@ class Facts:
         places = itertools.product(*map(range, self.shape(value)))  # type: ignore[arg-type]
         return tuple(self.trace(load(value, place)) for place in places)
 
-    def constant(
-        self, value: ir.Value, most: int = constants.MAX_FOLDED
-    ) -> npt.NDArray[Any] | None:
+    def constant(self, value: ir.Value, most: int = MAX_FOLDED) -> npt.NDArray[Any] | None:
         """The contents of a value of at most `most` elements, if they are the same on every run."""
         if not self.is_static(value) or value.dtype is None or self._count(value) > most:
             return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -24,6 +25,7 @@ from companionforge_rewrite.analysis.facts import Facts
 from companionforge_rewrite.analysis.logic import at_least_zero, is_condition, select, within
 from companionforge_rewrite.analysis.slicing import runs_of, take
 from companionforge_rewrite.analysis.terms import Expr, Index
+from companionforge_rewrite.limits import MAX_GROWTH
 
 BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
 
@@ -74,6 +76,13 @@ class Glue(Builder):
         return self.integers([as_int64(item) for item in items if isinstance(item, int)])
 
     def _evaluated(self, expr: Expr, axes: Index, dtype: ir.DataType) -> ir.Value:
+        sources = {load.value.const_value for load in t.find(t.Load, expr)}
+        stored = sum(tensor.size for tensor in sources if tensor is not None)
+        if (size := math.prod(static_shape(axes) or ())) > stored + MAX_GROWTH:
+            raise MatchFailureError(
+                f"an operand would be a new constant of {size:,} elements, "
+                f"past the limit of {MAX_GROWTH:,}"
+            )
         return self.lazy_constant(lambda: evaluate(expr, axes), dtype, extents(axes))
 
     def _build(self, expr: Expr, axes: Index, dtype: ir.DataType) -> ir.Value:

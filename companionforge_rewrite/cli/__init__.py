@@ -6,6 +6,7 @@ Each module adds its commands, whose `run` returns an exit status, or None for s
 import argparse
 import gc
 import importlib.metadata
+import logging
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -52,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run() -> NoReturn:
     """As a process. Graphs are cyclic and last to its end, so collecting would only cost time."""
     gc.disable()
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of what the load then refuses
     status = main()
     gc.freeze()
     sys.exit(status)

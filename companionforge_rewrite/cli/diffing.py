@@ -21,6 +21,8 @@ def _diff(arguments: argparse.Namespace) -> int:
         raise CompanionforgeError(f"the report {target} must end in one of {', '.join(FORMATS)}")
     if target and target.resolve() in {path.resolve() for path in inputs}:
         raise CompanionforgeError(f"the report would overwrite the input {target}")
+    if target:
+        files.check_target(target, *inputs)
     result = diffing.diff(
         *inputs, ignore_weights=arguments.ignore_weights, atol=arguments.atol, rtol=arguments.rtol
     )

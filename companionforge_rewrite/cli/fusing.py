@@ -38,6 +38,8 @@ def _optimize(arguments: argparse.Namespace) -> None:
         raise ModelError(f"the report's name must end in .json, unlike {report_path}")
     if report_path and report_path.resolve() in {p.resolve() for p in (source, target) if p}:
         raise ModelError(f"the report would overwrite the model {report_path}")
+    if report_path:
+        files.check_target(report_path, source)
     if target and target.resolve() in {path.resolve() for path in arguments.inputs}:
         raise ModelError(f"cannot write {target}: it holds the inputs")
     # The report is staged first, so that a bad path for it fails before the model is written.

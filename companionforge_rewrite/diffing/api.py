@@ -56,8 +56,10 @@ def snapshot(model: Source, target: File | None = None) -> str:
     if path is not None:
         if path.suffix != ".json":  # so that no slip can make it overwrite a model or its weights
             raise SnapshotError(f"a snapshot's name must end in .json, unlike {path}")
-        if isinstance(model, str | os.PathLike) and path.resolve() == Path(model).resolve():
-            raise SnapshotError(f"the snapshot would overwrite its input {path}")
+        if isinstance(model, str | os.PathLike):
+            if path.resolve() == Path(model).resolve():
+                raise SnapshotError(f"the snapshot would overwrite its input {path}")
+            files.check_target(path, Path(model))
     text = snapshots.dumps(_read(model))
     if path is not None:
         with files.staged(path) as draft:

@@ -20,6 +20,8 @@ from companionforge_rewrite.diffing.outline import (
     Port,
 )
 from companionforge_rewrite.errors import ModelError
+from companionforge_rewrite.files import SparseTensor
+from companionforge_rewrite.limits import MAX_DENSIFIED
 
 _CONSTANT_DTYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
 
@@ -45,7 +47,7 @@ def _constant_of(node: ir.Node) -> ir.TensorProtocol | None:
     (attribute,) = node.attributes.values()
     if attribute.is_ref() or len(node.outputs) != 1:
         return None
-    if attribute.name == "value" and attribute.type == ir.AttributeType.TENSOR:
+    if attribute.name in ("value", "sparse_value") and attribute.type == ir.AttributeType.TENSOR:
         return cast(ir.TensorProtocol, attribute.value)  # as_tensor's check is slow
     if (dtype := _CONSTANT_DTYPES.get(attribute.name.removesuffix("s"))) is None:
         return None
@@ -143,9 +145,13 @@ class _Reader:
         """A constant has no scope: it means the same wherever it is stored."""
         try:
             text = spelling.tensor_text(tensor)
-        except (ValueError, TypeError, OSError) as error:
+        except (ValueError, TypeError, IndexError, OSError) as error:
             raise ModelError(f"cannot read the tensor {value.name!r}: {error}") from error
-        self._add(Node(Kind.CONSTANT, text, name=value.name or "", tensor=tensor), results=[value])
+        is_readable = not isinstance(tensor, SparseTensor) or tensor.size <= MAX_DENSIFIED
+        node = Node(
+            Kind.CONSTANT, text, name=value.name or "", tensor=tensor if is_readable else None
+        )
+        self._add(node, results=[value])
 
     def _add_attributes(
         self, node: Node, attributes: Iterable[ir.Attr], scope: Node | None

@@ -14,7 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from companionforge_rewrite.diffing.outline import STANDARD_DOMAIN
-from companionforge_rewrite.diffing.tensors import bits_of, blocks
+from companionforge_rewrite.diffing.tensors import bits_of
+from companionforge_rewrite.files import SparseTensor, blocks, map_of
+from companionforge_rewrite.limits import MAX_DENSIFIED
 
 MAX_LISTED_VALUES = 8
 MAX_ATTRIBUTE_LENGTH = 400
@@ -54,6 +56,9 @@ def op_text(domain: str, name: str, overload: str) -> str:
 
 def type_text(kind: ir.TypeProtocol | None, shape: ir.Shape | None, *, names: bool = True) -> str:
     """As `float[n,3,?]`. With no brackets, the rank is unknown."""
+    if kind is not None and (entries := map_of(kind)):
+        keys, values = entries
+        return f"map({keys.name.lower()},{type_text(values.type, values.shape, names=names)})"
     if kind is not None and not isinstance(kind.elem_type, ir.DataType):
         container = type(kind).__name__.removesuffix("Type").lower()
         return f"{container}({type_text(kind.elem_type, shape, names=names)})"
@@ -75,6 +80,8 @@ def _float32_text(number: float) -> str:
 def tensor_text(tensor: ir.TensorProtocol) -> str:
     """As `int64[2] -1 16`, or as `float[8,3] sha256:...` if the values are many or not numbers."""
     head = f"{tensor.dtype.name.lower()}[{','.join(map(str, tensor.shape.numpy()))}]"
+    if isinstance(tensor, SparseTensor) and tensor.size > MAX_DENSIFIED:
+        return f"{head} {digest(f'{tensor_text(half)};'.encode() for half in tensor.halves())}"
     if tensor.size <= MAX_LISTED_VALUES and (words := _words(tensor)) is not None:
         return " ".join([head, *words])
     return f"{head} {digest(_bytes_of(tensor))}"

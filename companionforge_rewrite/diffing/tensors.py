@@ -1,38 +1,13 @@
-"""Reading and comparing tensors a block at a time, so that their size does not matter."""
+"""Comparing tensors a block at a time, so that their size does not matter."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-BLOCK = 2**18  # elements; a multiple of 8, so that packed blocks start on a byte
-
-
-def blocks(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
-    """The elements in order, as flat arrays."""
-    size = tensor.size
-    starts = range(0, size, BLOCK)
-    if not isinstance(tensor, ir.ExternalTensor):
-        flat = tensor.numpy().reshape(size)
-        yield from (np.ascontiguousarray(flat[start : start + BLOCK]) for start in starts)
-        return
-    for start in starts:
-        # Mapped pages count as memory for as long as their mapping lives.
-        part = ir.ExternalTensor(
-            tensor.location,
-            (tensor.offset or 0) + start * tensor.dtype.bitwidth // 8,
-            None,
-            tensor.dtype,
-            shape=ir.Shape([min(BLOCK, size - start)]),
-            name=tensor.name or "",
-            base_dir=tensor.base_dir,
-        )
-        block = part.numpy().copy()
-        part.release()
-        yield block
+from companionforge_rewrite.files import blocks
 
 
 def bits_of(block: np.ndarray, dtype: ir.DataType) -> np.ndarray:
@@ -63,8 +38,9 @@ def measure(
     before: ir.TensorProtocol, after: ir.TensorProtocol, tolerance: Tolerance | None
 ) -> Gap:
     """Compare numbers. With no tolerance, any bit counts: the sign of a zero too."""
-    count, largest, place = 0, -1.0, 0
-    for number, (old, new) in enumerate(zip(blocks(before), blocks(after), strict=True)):
+    count, largest, place, end = 0, -1.0, 0, 0
+    for old, new in zip(blocks(before), blocks(after), strict=True):
+        start, end = end, end + len(old)
         differs = bits_of(old, before.dtype) != bits_of(new, after.dtype)
         if not differs.any():
             continue
@@ -76,7 +52,7 @@ def measure(
         count += int(np.count_nonzero(differs))
         distance[~differs] = -1
         if distance[worst := int(distance.argmax())] > largest:
-            largest, place = float(distance[worst]), number * BLOCK + worst
+            largest, place = float(distance[worst]), start + worst
     index = np.unravel_index(place, before.shape.numpy()) if count else ()
     return Gap(count, max(largest, 0.0), tuple(map(int, index)))
 

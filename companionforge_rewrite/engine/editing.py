@@ -14,12 +14,12 @@ from companionforge_rewrite.graphs import all_nodes, needed_nodes, reads
 class Names:
     """Hands out names that no node or value of a model has."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, *, with_functions: bool = True) -> None:
         self._taken: set[str | None] = set()
         self._counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
         for graph in model.graphs():
             self._taken.update(graph.initializers, (value.name for value in graph.inputs))
-        for node in all_nodes(model):
+        for node in all_nodes(model) if with_functions else model.graph.all_nodes():
             self._taken.update((node.name,), (value.name for value in node.outputs))
 
     def fresh(self, stem: str) -> str:

@@ -7,14 +7,35 @@ from collections.abc import Callable
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from companionforge_rewrite.engine.editing import Names
 from companionforge_rewrite.errors import ModelError
+from companionforge_rewrite.limits import check_calls
 
 _TAG = "companionforge.inlined_from."
 
 
-def inline(model: ir.Model, criteria: Callable[[ir.Function], bool] | None = None) -> None:
+def inline(
+    model: ir.Model,
+    is_wanted: Callable[[ir.Function], bool] = lambda _: True,
+    prefix: Callable[[ir.Function], str] = lambda _: "",
+) -> None:
+    """`prefix` is asked at each call, for the names of the nodes and values that replace it."""
+    check_calls(model)
+    names = Names(model, with_functions=False)
+    stems: dict[ir.Node | ir.Value, str] = {}
+
+    def prepare(function: ir.Function) -> bool:
+        """Left to find free names itself, the inliner takes quadratic time."""
+        if not is_wanted(function):
+            return False
+        start = prefix(function)
+        for node in function.all_nodes():
+            for part in (node, *(value for value in node.outputs if value.name)):
+                part.name = names.fresh(start + stems.setdefault(part, part.name or node.op_type))
+        return True
+
     try:
-        InlinePass(criteria)(model)
+        InlinePass(prepare)(model)
     except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
         raise ModelError(f"its functions cannot be inlined: {error.__cause__ or error}") from None
 
@@ -33,4 +54,4 @@ def inline_where_useful(model: ir.Model, fuse: Callable[[ir.Model], object]) -> 
     fuse(trial)
     lost = {tags.get(key) for node in before if node.graph is None for key in node.metadata_props}
     if lost - {None}:
-        InlinePass(criteria=lambda function: function.identifier() in lost)(model)
+        inline(model, lambda function: function.identifier() in lost)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite import ops
 from companionforge_rewrite.analysis import Facts
+from companionforge_rewrite.files import SparseTensor
 from companionforge_rewrite.graphs import subgraphs
 from companionforge_rewrite.registry import DOMAIN, VERSION
 
@@ -38,6 +39,9 @@ class WorkingCopy:
         self.user_value.update((v, original.initializers[n]) for n, v in copy.initializers.items())
         for value in copy.inputs:
             value.const_value = None  # a caller can override an initializer that is an input
+        for value in copy.initializers.values():
+            if isinstance(value.const_value, SparseTensor):
+                value.const_value = None  # folded into new weights, it would not stay sparse
         for node, source in zip(copy, original, strict=True):
             self.anchor[node] = source
             self.user_value.update(zip(node.outputs, source.outputs, strict=True))

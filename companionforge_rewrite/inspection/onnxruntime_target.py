@@ -16,7 +16,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as state
 
-from companionforge_rewrite import registry
+from companionforge_rewrite import files, registry
 from companionforge_rewrite.analysis.operators.inferred import standalone
 from companionforge_rewrite.graphs import subgraphs
 from companionforge_rewrite.inspection.findings import Finding, Support, count_plugins
@@ -165,6 +165,7 @@ class _Prober:
         """The types of the outputs, or else onnxruntime's error without its place in the source."""
         imports = [onnx.helper.make_opsetid(*pair) for pair in opsets.items()]
         model = onnx.helper.make_model(graph, ir_version=ir_version, opset_imports=imports)
+        files.restore(model)
         try:
             session = onnxruntime.InferenceSession(
                 model.SerializeToString(), self._options, [PROVIDER], enable_fallback=False

@@ -159,6 +159,9 @@ def _type_name(kind: ir.TypeProtocol) -> str:
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         wrapper = "sequence" if isinstance(kind, ir.SequenceType) else "optional"
         return f"{wrapper}({_type_name(kind.elem_type)})"
+    if entries := files.map_of(kind):
+        keys, values = entries
+        return f"map({keys.name.lower()}, {_type_name(values.type) if values.type else '?'})"
     return kind.dtype.name.lower() if kind.dtype else "?"
 
 
@@ -182,5 +185,7 @@ def _weights(model: ir.Model) -> Weights:
 
 
 def _size_of(tensor: ir.TensorProtocol) -> int:
+    if isinstance(tensor, files.SparseTensor):
+        return sum(half.nbytes for half in tensor.halves())
     is_text = tensor.dtype == ir.DataType.STRING
     return sum(map(len, tensor.numpy().flat)) if is_text else tensor.nbytes

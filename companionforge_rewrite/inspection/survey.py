@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from companionforge_rewrite import registry
 from companionforge_rewrite.analysis import Facts
-from companionforge_rewrite.analysis.constants import MAX_FOLDED
 from companionforge_rewrite.analysis.operators.inferred import MAX_SHOWN
 from companionforge_rewrite.analysis.operators.site import Tensor
 from companionforge_rewrite.engine.functions import inline
 from companionforge_rewrite.graphs import check_wiring, reads, subgraphs
+from companionforge_rewrite.limits import MAX_FOLDED
 
 _FUNCTION = "companionforge.function"
 # These make much of little, so what they give is an activation even where it is constant.
@@ -154,27 +154,18 @@ class Survey:
 
 def _inline(model: ir.Model) -> None:
     """Put each function's nodes in place of its calls, named as in `function#call/node`."""
-    names: dict[ir.Function, list[tuple[ir.Node | ir.Value, str]]] = {}
     calls: Counter[ir.Function] = Counter()
     for function in model.functions.values():
         # ONNX lets a function import another version only if its ops are the same in both.
         function.opset_imports.update(model.opset_imports)
-        names[function] = []
         for node in function.all_nodes():
-            node.metadata_props[_FUNCTION] = function.name
-            names[function] += [
-                (node, node_name(node)),
-                *((v, v.name) for v in node.outputs if v.name),
-            ]
+            node.metadata_props[_FUNCTION], node.name = function.name, node_name(node)
 
-    def rename(function: ir.Function) -> bool:
-        """Left to find free names itself, the inliner takes quadratic time."""
+    def prefix(function: ir.Function) -> str:
         calls[function] += 1
-        for part, name in names[function]:
-            part.name = f"{function.name}#{calls[function]}/{name}"
-        return True
+        return f"{function.name}#{calls[function]}/"
 
-    inline(model, rename)
+    inline(model, prefix=prefix)
 
 
 def gathered_by_loop(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite import files, registry
 from companionforge_rewrite.errors import ModelError
-from companionforge_rewrite.graphs import all_nodes, ancestors, check_wiring, reads, subgraphs
+from companionforge_rewrite.graphs import all_nodes, ancestors, reads, subgraphs
 from companionforge_rewrite.runtime import BackendName
 from companionforge_rewrite.verification.runners import Runner
 from companionforge_rewrite.verification.worker import Arrays, Program
@@ -55,8 +55,6 @@ class Model(Generic[AnyRunner]):
         self.path, self.runner, self.backend, self._threads = Path(path), runner, backend, threads
         self.ir = files.load(self.path)
         self.graph = self.ir.graph
-        with self._naming_errors():
-            check_wiring(self.graph)
         registry.check_model(self.ir)
         self.outputs = names(self.graph.outputs)
         self.values = {
@@ -85,9 +83,9 @@ class Model(Generic[AnyRunner]):
         return names(value for value in found if value.producer() is not None)
 
     def check_target(self, target: Path) -> None:
-        weights = (Path(tensor.path) for tensor in files.external_tensors(self.ir))
-        if target.resolve() in {path.resolve() for path in (self.path, *weights)}:
+        if target.resolve() == self.path.resolve():
             raise ModelError(f"cannot write {target}: it is part of the model {self.path}")
+        files.check_target(target, self.path)
 
     def run(self, feed: Arrays) -> Arrays:
         with self._naming_errors():
@@ -101,10 +99,9 @@ class Model(Generic[AnyRunner]):
             return self.runner.run(*self.part(wanted, given))
 
     def whole(self) -> Program:
-        kind = onnx.serialization.registry.get_format_from_file_extension(self.path.suffix)
-        if kind in (None, "protobuf"):  # onnxruntime reads none of the text formats
+        if files.is_binary(self.path):  # onnxruntime reads none of the text formats
             return self._program(str(self.path))
-        return self._program(ir.to_proto(self.ir).SerializeToString())
+        return self._program(files.to_proto(self.ir).SerializeToString())
 
     def part(self, wanted: Sequence[str], given: Arrays) -> tuple[Program, Arrays]:
         model, feed = self.extract(wanted, given)
@@ -136,6 +133,7 @@ class Model(Generic[AnyRunner]):
                 tensor = model.graph.initializer.add()
                 ir.serde.serialize_tensor_into(tensor, value.const_value)
                 tensor.name = name
+        files.restore(model)
         return model, {name: given[name] for name in inputs}
 
     def model_of(self, nodes: Iterable[onnx.NodeProto]) -> onnx.ModelProto:
@@ -148,7 +146,7 @@ class Model(Generic[AnyRunner]):
         )
 
     def _program(self, model: str | bytes) -> Program:
-        return Program(model, str(self.path.absolute().parent), self.backend, self._threads)
+        return Program(model, files.data_folder(self.ir), self.backend, self._threads)
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:

@@ -71,7 +71,8 @@ def _save(
     for declared, arrays in ((proto.graph.input, inputs), (proto.graph.output, outputs)):
         del declared[:]
         declared.extend(declaration(name, array) for name, array in arrays.items())
+    files.restore(proto)
     model = files.from_proto(proto)
     for tensor in files.external_tensors(model):
-        tensor.base_dir = source.path.absolute().parent
+        tensor.base_dir = files.data_folder(source.ir)
     files.save(model, folder / "model.onnx", external=False)

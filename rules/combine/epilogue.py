@@ -113,11 +113,16 @@ def _scaled(glue: Glue, weight: ir.Value, scale: Array) -> ir.Value | None:
         return None
     factors = scale.astype(np.float32).reshape(-1, 1, 1, 1, 1)
     if tensor.dtype == ir.DataType.FLOAT16:  # whose range a usable scale can leave
-        peaks = abs(tensor.numpy() * factors).max(axis=(1, 2, 3, 4), initial=0)
+        peaks = np.array([abs(row).max(initial=0) for row in tensor.numpy()]) * abs(factors.ravel())
         limits = np.finfo(np.float16)
         if not ((peaks == 0) | (peaks >= limits.smallest_normal) & (peaks <= limits.max)).all():
             return None
-    return glue.lazy_constant(lambda: tensor.numpy() * factors, tensor.dtype, tensor.shape.numpy())
+
+    def product() -> Array:
+        array = tensor.numpy()
+        return np.multiply(array, factors, out=np.empty_like(array), casting="unsafe")
+
+    return glue.lazy_constant(product, tensor.dtype, tensor.shape.numpy())
 
 
 def residual(op: Any, out: ir.Value) -> ir.Value | None:

@@ -11,7 +11,6 @@ from building import TESTDATA
 from onnx import numpy_helper
 
 import companionforge_rewrite as cf
-from companionforge_rewrite.diffing import tensors
 
 
 def parse(body, head="(float[n] x, bool c) => (float[n] y)", extra="", functions="", opset=21):
@@ -262,7 +261,7 @@ def test_external_weights_are_compared_block_by_block(dtype, tmp_path, monkeypat
         path = tmp_path / f"{name}.onnx"
         onnx.save(weighted(values), path, save_as_external_data=True, location=f"{name}.data")
     whole = cf.snapshot(weighted(array))
-    monkeypatch.setattr(tensors, "BLOCK", 1024)
+    monkeypatch.setattr("companionforge_rewrite.files.tensors.BLOCK", 1024)
     assert cf.snapshot(tmp_path / "a.onnx") == whole
     (change,) = cf.diff(tmp_path / "a.onnx", tmp_path / "b.onnx").changes
     assert change.details == ("largest difference 2 at [1, 4098]; 2 of 8198 values differ",)

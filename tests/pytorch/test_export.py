@@ -77,7 +77,7 @@ def test_the_module_stays_as_it_was_and_the_file_holds_none_of_its_source(tmp_pa
 
 
 def test_large_weights_go_beside_the_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr(files.saving, "MAX_EMBEDDED_BYTES", 0)
     module = Lambda(lambda feats, _, linear: linear(feats), nn.Linear(4, 300))
     export(module, example(), tmp_path / "model.onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]

@@ -2,26 +2,12 @@ import json
 import subprocess
 import sys
 
-import onnx
 import pytest
-import spellings as s
 from building import TESTDATA, assert_same_outputs, exported, voxels
+from filing import contents, conv_model
 
 import companionforge_rewrite as cf
 from companionforge_rewrite import cli
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    """The working directory, with `in.onnx` and its weights in `in.onnx.data`."""
-    monkeypatch.chdir(tmp_path)
-    options = {"save_as_external_data": True, "location": "in.onnx.data"}
-    onnx.save(s.conv_model(), "in.onnx", **options)
-    return tmp_path
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def optimize(*arguments):
@@ -36,7 +22,7 @@ def test_the_command_fuses_and_reports(folder):
     assert "1 x SparseConv3D" in printed
     assert f"Nodes: {report['nodes_before']} -> 1" in printed
     assert report["layers"][0]["rule"] == "conv.coordinate"
-    assert_same_outputs(s.conv_model(), "out.onnx", [voxels()])
+    assert_same_outputs(conv_model(), "out.onnx", [voxels()])
 
 
 def test_a_dry_run_writes_nothing(folder, capsys):
@@ -46,64 +32,9 @@ def test_a_dry_run_writes_nothing(folder, capsys):
     assert contents(folder) == before
 
 
-def test_the_output_stands_alone_and_a_rerun_adds_no_file(folder):
-    (folder / "far").mkdir()
-    for _ in range(2):
-        cf.optimize_file("in.onnx", "far/out.onnx")
-    (folder / "in.onnx.data").unlink()
-    assert sorted(path.name for path in (folder / "far").iterdir()) == ["out.onnx", "out.onnx.data"]
-    assert_same_outputs(s.conv_model(), "far/out.onnx", [voxels()])
-
-
-def test_in_place_leaves_the_old_weights_for_any_other_model(folder):
-    weights = (folder / "in.onnx.data").read_bytes()
-    cf.optimize_file("in.onnx", "in.onnx")
-    assert (folder / "in.onnx.data").read_bytes() == weights
-    assert_same_outputs(s.conv_model(), "in.onnx", [voxels()])
-
-
-def test_a_full_disk_leaves_every_file_as_it_was(folder, monkeypatch, capsys):
-    def fail(proto, path):
-        path.write_bytes(b"half")
-        raise OSError(28, "No space left on device")
-
-    before = contents(folder)
-    monkeypatch.setattr(onnx, "save", fail)
-    assert optimize("in.onnx", "-o", "in.onnx", "--report", "report.json") == 2
-    assert "No space left" in capsys.readouterr().err
-    assert contents(folder) == before
-
-
-def edited(change):
-    def write(folder):
-        model = onnx.load("in.onnx", load_external_data=False)
-        change(model.graph)
-        (folder / "in.onnx").write_bytes(model.SerializeToString())
-
-    return write
-
-
-def move_data_out(graph):
-    weight = next(tensor for tensor in graph.initializer if tensor.external_data)
-    weight.external_data[0].value = sys.executable
-
-
 @pytest.mark.parametrize(
     ("damage", "arguments", "message"),
     [
-        (lambda f: (f / "in.onnx").unlink(), [], "cannot read in.onnx"),
-        (lambda f: (f / "in.onnx").write_bytes(b""), [], "it is empty"),
-        (
-            lambda f: (f / "in.onnx").write_text("version https://git-lfs"),
-            [],
-            "not a readable ONNX",
-        ),
-        (lambda f: (f / "in.onnx.data").unlink(), [], "in.onnx.data"),
-        (lambda f: (f / "in.onnx.data").write_bytes(b"short"), [], "too short"),
-        (edited(move_data_out), [], "outside"),
-        (edited(lambda graph: graph.node.pop(0)), [], "nothing provides"),
-        (edited(lambda graph: graph.node.reverse()), [], "cycle or is not sorted"),
-        (edited(lambda graph: graph.sparse_initializer.add()), [], "sparse initializers"),
         (None, ["-o", "in.onnx.data"], "holds the weights"),
         (None, ["-o", "nowhere/out.onnx"], "cannot write nowhere"),
         (None, ["-o", "."], "not a regular file"),
