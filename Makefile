@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint fuzz bench gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+fuzz: $(INSTALLED)
+	$(BIN)/python tests/fuzz.py
+	$(BIN)/python tests/soak.py
 
 # Where they are set, these halve a peer's BLAS.
 unexport OPENBLAS_CORETYPE OPENBLAS_L2_SIZE

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import itertools
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,19 +22,19 @@ Bind = Callable[[Host, registry.Op, Pointer], BoundNode]
 
 _symbols = ffi.dlopen(_shim.__file__)
 _lock = threading.Lock()
-_registered = weakref.WeakKeyDictionary[onnxruntime.SessionOptions, Bind]()
+_REGISTERED = "companionforge.backend"  # an entry of the session options
 
 
 def register(options: onnxruntime.SessionOptions, bind: Bind) -> None:
     with _lock:
-        if options in _registered:  # onnxruntime refuses a domain that is added twice
-            if _registered[options] is not bind:
+        with contextlib.suppress(RuntimeError):  # there is no such entry
+            if options.get_session_config_entry(_REGISTERED) != bind.__name__:
                 raise ValueError("these session options have another back end: make new ones")
-            return
+            return  # onnxruntime refuses a domain that is added twice
         options.register_custom_ops_library(_shim.__file__)
         host, domain = _domain(registry.OPS, bind)
         host.check(host.api.AddCustomOpDomain(_symbols.session_options, domain))
-        _registered[options] = bind
+        options.add_session_config_entry(_REGISTERED, bind.__name__)
 
 
 def _retain(instance: object) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 from kernels.nodes import COORDS, NODES, inputs_of
@@ -13,7 +14,7 @@ from companionforge_rewrite import runtime
 from companionforge_rewrite.errors import InputError
 
 NODE = "SparseConv3D", "coordinate"  # the dtype of its second output is inferred in a callback
-FOLDER = str(Path(runtime.__file__).parent)
+FOLDERS = tuple(str(Path(package.__file__).parent) for package in (runtime, numba))
 
 
 def feed_of(coords):
@@ -25,12 +26,12 @@ def opened():
 
 
 def interrupts(action):
-    """Interrupt `action` in each of the runtime's functions in turn, and count the times."""
+    """Interrupt `action` in each function of the runtime and Numba, and count the times."""
     seen = set()
 
     def interrupt(frame, event, _):
         code = frame.f_code
-        if event == "call" and code.co_filename.startswith(FOLDER) and code not in seen:
+        if event == "call" and code.co_filename.startswith(FOLDERS) and code not in seen:
             seen.add(code)
             raise KeyboardInterrupt
 

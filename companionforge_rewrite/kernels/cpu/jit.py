@@ -6,6 +6,7 @@ spares them Numba's handling of negative ones.
 """
 
 import contextlib
+import functools
 import hashlib
 import sys
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy.typing as npt
-from numba.core import caching, event
+from numba.core import caching, event, serialize
 
 Array = npt.NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,6 +24,10 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 ).hexdigest()
+
+# Compiled code calls this as it returns an array. A pending Ctrl-C would be raised in it, where
+# Numba leaks the array and raises SystemError. It is a memo already, and this one runs no Python.
+serialize._numba_unpickle = functools.cache(serialize._numba_unpickle)
 
 
 def entry(function: Function) -> Function:
