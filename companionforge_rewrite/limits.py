@@ -16,6 +16,8 @@ MAX_NESTING = 30
 MAX_FOLDED = 2**16
 # In elements: how far a fused op's operand may outgrow the constants that it is made from.
 MAX_GROWTH = 2**25
+# NonZero masks, each made from rows that the one before kept. Tracing them is quadratic.
+MAX_MASKS_IN_A_ROW = 64
 # In elements: what a sparse tensor may become when it is read.
 MAX_DENSIFIED = 2**26
 

@@ -70,6 +70,7 @@ class Facts:
         self.sizes = Sizes(graph, on_change=self.forget)
         self._tensors: dict[ir.Value, Tensor] = {}
         self._sources: dict[ir.Value, Source] = {}
+        self._masks_behind: dict[ir.Value | None, int] = {}
         self._order: dict[ir.Value, int] = {}
         self._owners: dict[Expr, list[ir.Value]] = {}
         self.measured_only: set[ir.Node] = set()  # nodes of whose results only shapes are needed
@@ -111,6 +112,11 @@ class Facts:
         site, source = Site(node, self), self._source_of(node)
         for value, found in zip(node.outputs, self._describe(site), strict=True):
             self.declare(value, found, source)
+        if masks := max(map(self.masks_behind, node.inputs), default=0) + (
+            node.op_type == "NonZero"
+        ):
+            indices = (value for value in node.outputs if self._sources[value] == Source.INDICES)
+            self._masks_behind.update(dict.fromkeys(indices, masks))
         if source <= Source.SIZES and not all(map(self._has_known_size, node.outputs)):
             self._fold(node)  # such as the NonZero of a constant
 
@@ -247,6 +253,10 @@ class Facts:
 
     def source(self, value: ir.Value) -> Source:
         return self._sources[value]
+
+    def masks_behind(self, value: ir.Value | None) -> int:
+        """The most NonZero nodes on any one path of index math that leads to it."""
+        return self._masks_behind.get(value, 0)
 
     def is_static(self, value: ir.Value) -> bool:
         """Whether constants and sizes determine it."""

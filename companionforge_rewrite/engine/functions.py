@@ -30,7 +30,8 @@ def inline(
             return False
         start = prefix(function)
         for node in function.all_nodes():
-            for part in (node, *(value for value in node.outputs if value.name)):
+            parts: list[ir.Node | ir.Value] = [node, *(v for v in node.outputs if v.name)]
+            for part in parts:
                 part.name = names.fresh(start + stems.setdefault(part, part.name or node.op_type))
         return True
 

@@ -66,7 +66,7 @@ def parse(content: bytes, kind: str = "protobuf") -> onnx.ModelProto:
         with warnings.catch_warnings(action="ignore"):  # that the syntax is experimental
             return onnx.load_model_from_string(content, kind)
     except Exception as error:  # each format has a parser with errors of its own
-        if isinstance(error, RecursionError) or re.search("MaxDepth|too deep", str(error)):
+        if re.search("MaxDepth|too deep|recursion depth", str(error)):
             raise ModelError(limits.TOO_DEEP) from error
         raise ModelError(
             f"it is truncated, damaged or not an ONNX model: {str(error)[:300]}"
@@ -100,7 +100,7 @@ def _reads_back(text: bytes, proto: onnx.ModelProto) -> bool:
         return False
 
 
-def _normalised(proto: onnx.ModelProto) -> bytes:
+def _normalised(proto: onnx.ModelProto) -> onnx.ModelProto:
     """The same for equal models, whichever fields hold their numbers or are set to nothing."""
     model = from_proto(proto)
 
@@ -108,4 +108,4 @@ def _normalised(proto: onnx.ModelProto) -> bytes:
         return in_memory(tensor) if type(tensor) is ir.serde.TensorProtoTensor else tensor
 
     replace_tensors(model, as_raw)
-    return to_proto(model).SerializeToString()
+    return to_proto(model)

@@ -144,7 +144,7 @@ def _packed(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
 
 
 def _unpacked(tensor: onnx.TensorProto) -> onnx.SparseTensorProto:
-    sparse = onnx.SparseTensorProto.FromString(tensor.raw_data)
+    sparse: onnx.SparseTensorProto = onnx.SparseTensorProto.FromString(tensor.raw_data)
     if tensor.name:
         sparse.values.name = tensor.name
     return sparse

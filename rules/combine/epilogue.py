@@ -119,8 +119,9 @@ def _scaled(glue: Glue, weight: ir.Value, scale: Array) -> ir.Value | None:
             return None
 
     def product() -> Array:
-        array = tensor.numpy()
-        return np.multiply(array, factors, out=np.empty_like(array), casting="unsafe")
+        result = np.empty(tensor.shape.numpy(), tensor.dtype.numpy())  # with no float32 copy
+        np.multiply(tensor.numpy(), factors, out=result, casting="unsafe")
+        return result
 
     return glue.lazy_constant(product, tensor.dtype, tensor.shape.numpy())
 

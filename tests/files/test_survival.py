@@ -205,7 +205,7 @@ def test_an_old_model_keeps_its_versions(ir_version, opset):
     model.ir_version, model.opset_import[0].version = ir_version, opset
     onnx.save(model, "in.onnx")
     cf.optimize_file("in.onnx", "out.onnx")
-    assert str(onnx.load("out.onnx")) == str(model)
+    assert onnx.load("out.onnx") == without_value_info(model)
 
 
 @pytest.mark.parametrize("suffix", [".textproto", ".json", ".onnxtxt"])

@@ -16,6 +16,7 @@ from companionforge_rewrite.analysis.logic import is_zero, not_, piecewise
 from companionforge_rewrite.analysis.operators.elementwise import is_exact
 from companionforge_rewrite.analysis.operators.site import Site, Tensor, UnknownError, describes
 from companionforge_rewrite.analysis.terms import Expr, Index, Selection, Var, product, variables
+from companionforge_rewrite.limits import MAX_MASKS_IN_A_ROW
 
 INT64 = ir.DataType.INT64
 
@@ -63,6 +64,8 @@ def _non_zero(site: Site) -> Tensor:
     x, facts = site[0], site.facts
     if not is_exact(x.dtype) or facts.is_static(x.value) or x.rank == 0 or 0 in x.shape:
         raise UnknownError
+    if facts.masks_behind(x.value) >= MAX_MASKS_IN_A_ROW:
+        return Tensor(INT64, (x.rank, facts.sizes.counted(site.node, site.node.graph, least=0)))
 
     def mask_at(index: Index) -> Expr:
         return not_(is_zero(x[index]))
