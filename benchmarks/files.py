@@ -111,7 +111,7 @@ def plain(count: int) -> onnx.ModelProto:
 CASES = {
     "38 convolutions, 1024 channels": lambda data: convolutions(data, 38, 1024),
     "76 of them in float16": lambda data: convolutions(data, 76, 1024, TensorProto.FLOAT16),
-    "3 convolutions, 2048 channels": lambda data: convolutions(data, 3, 2048),
+    "3 convolutions, 3584 channels": lambda data: convolutions(data, 3, 3584),
     "one float32 tensor": lambda data: one_weight(data, 2**15),
     "one int4 tensor": lambda data: one_weight(data, 92682, TensorProto.INT4),
     "20,000 calls of a function": lambda _: calls(20_000),

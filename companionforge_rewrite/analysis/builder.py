@@ -16,6 +16,7 @@ from companionforge_rewrite.analysis.facts import Facts
 from companionforge_rewrite.analysis.operators import inferred
 from companionforge_rewrite.analysis.operators.site import INTERNAL_DOMAIN, Tensor
 from companionforge_rewrite.analysis.terms import Expr, Index, Load, Term, find
+from companionforge_rewrite.files import ComputedTensor
 
 PREDECESSOR = "predecessor"  # in the meta of a successor: the node as the model has it
 
@@ -110,6 +111,12 @@ class Builder(abc.ABC):
         if dtype.is_floating_point():
             return self.constant(ir.LazyTensor(tensor, dtype, ir.Shape(shape)))
         return self.constant(tensor())
+
+    def weight_by_rows(
+        self, rows: Callable[[slice], npt.NDArray[Any]], dtype: ir.DataType, shape: Sequence[int]
+    ) -> ir.Value:
+        """As `lazy_constant`, given a way to work out a stretch of the first axis."""
+        return self.constant(ComputedTensor(rows, dtype, shape))
 
     def integers(self, numbers: Sequence[int]) -> ir.Value:
         key = tuple(numbers)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from companionforge_rewrite.analysis.operators.inferred import standalone
 from companionforge_rewrite.analysis.terms import Expr, Index, total
 from companionforge_rewrite.analysis.transform import contents, number
-from companionforge_rewrite.files import blocks
+from companionforge_rewrite.files import ComputedTensor, blocks
 from companionforge_rewrite.limits import MAX_FOLDED
 
 # Looking for even steps takes several copies of a tensor, in int64.
@@ -32,7 +32,10 @@ def closed_form(value: ir.Value) -> Callable[[Index], Expr] | None:
     tensor = value.const_value
     if tensor is None or tensor.size == 0 or tensor.dtype == ir.DataType.STRING:
         return None
-    parts = blocks(tensor) if tensor.size > MAX_FOLDED else iter([contents(value)])
+    if tensor.size <= MAX_FOLDED:
+        parts = iter([contents(value)])
+    else:
+        parts = tensor.slabs() if isinstance(tensor, ComputedTensor) else blocks(tensor)
     head = next(parts)
     if head.dtype.kind == "c":
         return None

@@ -31,10 +31,16 @@ def can_evaluate(expr: Expr) -> bool:
     return all(operation.op in FLOAT_OPS for operation in t.find(t.Apply, expr))
 
 
-def evaluate(expr: Expr, axes: Sequence[Expr]) -> npt.NDArray[Any]:
-    """An array with one axis per variable. `expr` must pass `can_evaluate`."""
+def evaluate(expr: Expr, axes: Sequence[Expr], rows: slice | None = None) -> npt.NDArray[Any]:
+    """An array with one axis per variable. `expr` must pass `can_evaluate`.
+
+    With `rows`, it is only that stretch of the first axis.
+    """
     shape = static_shape(axes)
     assert shape is not None
+    starts = [0] * len(shape)
+    if rows is not None:
+        starts[0], shape = rows.start, (rows.stop - rows.start, *shape[1:])
     terms = t.find(t.Term, expr)
     held: dict[ir.Value, npt.NDArray[Any]] = {}
 
@@ -46,7 +52,8 @@ def evaluate(expr: Expr, axes: Sequence[Expr]) -> npt.NDArray[Any]:
         return held[value]
 
     def within(tile: tuple[slice, ...]) -> npt.NDArray[Any]:
-        places = np.ix_(*(np.arange(side.start, side.stop) for side in tile))
+        sides = zip(starts, tile, strict=True)
+        places = np.ix_(*(start + np.arange(side.start, side.stop) for start, side in sides))
         done: dict[Any, Any] = dict(zip(axes, places, strict=True))
 
         def of(part: Expr) -> Any:

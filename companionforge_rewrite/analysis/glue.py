@@ -78,12 +78,16 @@ class Glue(Builder):
     def _evaluated(self, expr: Expr, axes: Index, dtype: ir.DataType) -> ir.Value:
         sources = {load.value.const_value for load in t.find(t.Load, expr)}
         stored = sum(tensor.size for tensor in sources if tensor is not None)
-        if (size := math.prod(static_shape(axes) or ())) > stored + MAX_GROWTH:
+        shape = static_shape(axes)
+        assert shape is not None
+        if (size := math.prod(shape)) > stored + MAX_GROWTH:
             raise MatchFailureError(
                 f"an operand would be a new constant of {size:,} elements, "
                 f"past the limit of {MAX_GROWTH:,}"
             )
-        return self.lazy_constant(lambda: evaluate(expr, axes), dtype, extents(axes))
+        if shape and size and dtype.is_floating_point():
+            return self.weight_by_rows(functools.partial(evaluate, expr, axes), dtype, shape)
+        return self.lazy_constant(lambda: evaluate(expr, axes), dtype, shape)
 
     def _build(self, expr: Expr, axes: Index, dtype: ir.DataType) -> ir.Value:
         """As `tensor`, but with length 1 along the axes that `expr` does not depend on."""

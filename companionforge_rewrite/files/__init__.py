@@ -6,9 +6,16 @@ from companionforge_rewrite.files.loading import check_target, data_folder, load
 from companionforge_rewrite.files.saving import is_too_large_to_embed, save
 from companionforge_rewrite.files.staging import staged
 from companionforge_rewrite.files.stand_ins import SparseTensor, map_of, restore
-from companionforge_rewrite.files.tensors import all_tensors, blocks, external_tensors
+from companionforge_rewrite.files.tensors import (
+    ComputedTensor,
+    all_tensors,
+    blocks,
+    external_tensors,
+    rows_of,
+)
 
 __all__ = [
+    "ComputedTensor",
     "SparseTensor",
     "all_tensors",
     "blocks",
@@ -22,6 +29,7 @@ __all__ = [
     "map_of",
     "parse",
     "restore",
+    "rows_of",
     "save",
     "staged",
     "to_proto",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ import onnx_ir as ir
 from companionforge_rewrite.graphs import all_nodes, bodies, subgraphs
 
 BLOCK = 2**18  # elements; a multiple of 8, so that packed blocks start on a byte
+SLAB = 2**23  # elements
 
+Rows = Callable[[slice], npt.NDArray[Any]]
 # Given a tensor, and whether it is an operand of nodes and not a setting of one.
 Replace = Callable[[ir.TensorProtocol, bool], ir.TensorProtocol]
 
@@ -25,6 +27,32 @@ class StoredTensor(ir.ExternalTensor):
 
     def __array__(self, dtype: Any = None) -> npt.NDArray[Any]:
         return np.asarray(self.numpy(), dtype)
+
+
+class ComputedTensor(ir.LazyTensor):
+    """A weight that can be worked out, and so saved, a slab of its first axis at a time."""
+
+    def __init__(self, rows: Rows, dtype: ir.DataType, shape: Sequence[int]) -> None:
+        def typed(part: slice) -> npt.NDArray[Any]:
+            return np.ascontiguousarray(rows(part), dtype.numpy())
+
+        whole = slice(0, shape[0])
+        super().__init__(lambda: ir.Tensor(typed(whole), dtype), dtype, ir.Shape(shape))
+        self.rows = typed
+
+    def slabs(self) -> Iterator[npt.NDArray[Any]]:
+        count = self.shape.numpy()[0]
+        # Rows of under 8 bits need not end on a byte.
+        step = max(SLAB * count // self.size, 1) if self.dtype.bitwidth >= 8 else count
+        return (self.rows(slice(n, min(n + step, count))) for n in range(0, count, step))
+
+    def tofile(self, file: Any) -> None:
+        for slab in self.slabs():
+            ir.Tensor(slab, self.dtype).tofile(file)
+
+
+def rows_of(tensor: ir.TensorProtocol, part: slice) -> npt.NDArray[Any]:
+    return tensor.rows(part) if isinstance(tensor, ComputedTensor) else tensor.numpy()[part]
 
 
 def stored(tensor: ir.ExternalTensor, folder: str) -> StoredTensor:

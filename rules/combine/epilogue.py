@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite import Stage, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
+from companionforge_rewrite.files import ComputedTensor, rows_of
 
 from .nodes import Fused, copied_from, is_only_for, producer, readers
 
@@ -113,17 +114,15 @@ def _scaled(glue: Glue, weight: ir.Value, scale: Array) -> ir.Value | None:
         return None
     factors = scale.astype(np.float32).reshape(-1, 1, 1, 1, 1)
     if tensor.dtype == ir.DataType.FLOAT16:  # whose range a usable scale can leave
-        peaks = np.array([abs(row).max(initial=0) for row in tensor.numpy()]) * abs(factors.ravel())
+        slabs = tensor.slabs() if isinstance(tensor, ComputedTensor) else [tensor.numpy()]
+        peaks = np.array([abs(row.astype(np.float32)).max(initial=0) for s in slabs for row in s])
+        peaks *= abs(factors.ravel())
         limits = np.finfo(np.float16)
         if not ((peaks == 0) | (peaks >= limits.smallest_normal) & (peaks <= limits.max)).all():
             return None
-
-    def product() -> Array:
-        result = np.empty(tensor.shape.numpy(), tensor.dtype.numpy())  # with no float32 copy
-        np.multiply(tensor.numpy(), factors, out=result, casting="unsafe")
-        return result
-
-    return glue.lazy_constant(product, tensor.dtype, tensor.shape.numpy())
+    return glue.weight_by_rows(
+        lambda part: rows_of(tensor, part) * factors[part], tensor.dtype, tensor.shape.numpy()
+    )
 
 
 def residual(op: Any, out: ir.Value) -> ir.Value | None:

@@ -140,6 +140,7 @@ def test_weights_that_are_made_a_tile_at_a_time_are_the_same(tmp_path, monkeypat
     onnx.save(MODELS["convolutions"](Path("in.data"), 2, 7), "in.onnx")
     assert cf.optimize_file("in.onnx", "whole.onnx").counts == {"SparseConv3D": 2}
     monkeypatch.setattr("companionforge_rewrite.analysis.evaluate._TILE", 50)
+    monkeypatch.setattr("companionforge_rewrite.files.tensors.SLAB", 400)
     cf.optimize_file("in.onnx", "tiled.onnx")
     assert Path("tiled.onnx.data").read_bytes() == Path("whole.onnx.data").read_bytes()
 
