@@ -2,6 +2,7 @@
 
 import json
 
+import odd_voxels
 import pytest
 from building import INDEX_OPS, LAYERS, TESTDATA, exported, forms, fuse, op_types, reasons
 from mutations import check_mutant
@@ -132,3 +133,11 @@ def test_mutants_keep_their_numbers_whether_or_not_they_fuse(name):
     assert all(
         "repeats" in outcome or "outside" in outcome for outcome in outcomes if "refused" in outcome
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["attention/bool_mask_sdpa/script", "resample/down_max_bit_key/dynamo"]
+)
+def test_repeats_and_coords_at_the_limits_give_the_originals_result(name):
+    """tests/fuzz.py takes every layer."""
+    assert set(odd_voxels.outcomes(name)) == {"same"}

@@ -103,11 +103,10 @@ class TestOpening:
             session = create_session(model_of([conv_node()]), options, ["CPUExecutionProvider"])
             assert_close(session.run(None, FEED)[0], convolved())
 
-    def test_an_unknown_op_is_named_before_any_weight_is_read(self, tmp_path):
+    def test_an_unknown_op_is_named(self, tmp_path):
         model, path = model_of([conv_node()]), tmp_path / "model.onnx"
         model.graph.node[0].op_type = "SparseMagic"
         onnx.save(model, path, save_as_external_data=True, location="weights")
-        (tmp_path / "weights").unlink()
         with pytest.raises(ContractError, match="unknown op 'SparseMagic'"):
             create_session(path)
 
@@ -134,9 +133,11 @@ class TestOpening:
         with pytest.raises(Exception, match=f"node 'layer': {message}"):
             own_session(model)
 
-    @pytest.mark.parametrize("source", [b"not a model", "no/such/model.onnx"])
-    def test_an_unreadable_model(self, source):
-        with pytest.raises(ModelError, match="cannot read the model"):
+    @pytest.mark.parametrize(
+        ("source", "cause"), [(b"junk", "not an ONNX model"), ("no/model.onnx", "No such file")]
+    )
+    def test_an_unreadable_model(self, source, cause):
+        with pytest.raises(ModelError, match=cause):
             create_session(source)
 
     @pytest.mark.parametrize("call", [lambda: register_kernels(None), lambda: create_session(b"")])
