@@ -40,6 +40,7 @@ from companionforge_rewrite.analysis.terms import (
 )
 from companionforge_rewrite.analysis.transform import contents, load, transform
 from companionforge_rewrite.graphs import ancestors, reads
+from companionforge_rewrite.limits import MAX_FOLDED
 from companionforge_rewrite.registry import DOMAIN
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ class Facts:
         self.sizes = Sizes(graph, on_change=self.forget)
         self._tensors: dict[ir.Value, Tensor] = {}
         self._sources: dict[ir.Value, Source] = {}
+        self._masks_behind: dict[ir.Value | None, int] = {}
         self._order: dict[ir.Value, int] = {}
         self._owners: dict[Expr, list[ir.Value]] = {}
         self.measured_only: set[ir.Node] = set()  # nodes of whose results only shapes are needed
@@ -90,7 +92,7 @@ class Facts:
         """Learn of a graph input or an initializer."""
         if (tensor := value.const_value) is not None:
             self.declare(value, Tensor(tensor.dtype, tuple(tensor.shape.numpy())), Source.CONSTANTS)
-            if tensor.dtype.is_integer() and 1 < tensor.size <= constants.MAX_FOLDED:
+            if tensor.dtype.is_integer() and 1 < tensor.size <= MAX_FOLDED:
                 array = contents(value)
                 value.meta["bounds"] = int(array.min()), int(array.max())
                 signature = (tensor.dtype, array.shape, array.tobytes())
@@ -110,6 +112,11 @@ class Facts:
         site, source = Site(node, self), self._source_of(node)
         for value, found in zip(node.outputs, self._describe(site), strict=True):
             self.declare(value, found, source)
+        if masks := max(map(self.masks_behind, node.inputs), default=0) + (
+            node.op_type == "NonZero"
+        ):
+            indices = (value for value in node.outputs if self._sources[value] == Source.INDICES)
+            self._masks_behind.update(dict.fromkeys(indices, masks))
         if source <= Source.SIZES and not all(map(self._has_known_size, node.outputs)):
             self._fold(node)  # such as the NonZero of a constant
 
@@ -191,7 +198,7 @@ class Facts:
     def _fold(self, node: ir.Node) -> bool:
         """Work out a node on constants, and describe its outputs by the result."""
         is_bounded = node.op_type in ("NonZero", "Unique", "Compress") or all(
-            self._count(value) <= constants.MAX_FOLDED for value in node.outputs
+            self._count(value) <= MAX_FOLDED for value in node.outputs
         )
         if not is_bounded:
             return False
@@ -246,6 +253,10 @@ class Facts:
 
     def source(self, value: ir.Value) -> Source:
         return self._sources[value]
+
+    def masks_behind(self, value: ir.Value | None) -> int:
+        """The most NonZero nodes on any one path of index math that leads to it."""
+        return self._masks_behind.get(value, 0)
 
     def is_static(self, value: ir.Value) -> bool:
         """Whether constants and sizes determine it."""
@@ -306,9 +317,7 @@ class Facts:
         places = itertools.product(*map(range, self.shape(value)))  # type: ignore[arg-type]
         return tuple(self.trace(load(value, place)) for place in places)
 
-    def constant(
-        self, value: ir.Value, most: int = constants.MAX_FOLDED
-    ) -> npt.NDArray[Any] | None:
+    def constant(self, value: ir.Value, most: int = MAX_FOLDED) -> npt.NDArray[Any] | None:
         """The contents of a value of at most `most` elements, if they are the same on every run."""
         if not self.is_static(value) or value.dtype is None or self._count(value) > most:
             return None

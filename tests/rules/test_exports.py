@@ -2,8 +2,9 @@
 
 import json
 
+import odd_voxels
 import pytest
-from building import INDEX_OPS, TESTDATA, exported, forms, fuse, op_types, reasons
+from building import INDEX_OPS, LAYERS, TESTDATA, exported, forms, fuse, op_types, reasons
 from mutations import check_mutant
 
 import companionforge_rewrite as cf
@@ -115,13 +116,6 @@ def test_a_trap_is_left_as_it_was_with_one_reason(name, reason):
     assert report.misses[0].advice
 
 
-LAYERS = [
-    path.relative_to(TESTDATA).with_suffix("").as_posix()
-    for family in ("conv", "attention", "resample", "mesh")
-    for path in sorted(TESTDATA.glob(f"{family}/*/*.onnx"))
-]
-
-
 @pytest.mark.parametrize("name", LAYERS)
 def test_one_voxel_gives_the_originals_result_and_none_gives_nothing(name):
     model, (feed, *_) = exported(name)
@@ -139,3 +133,11 @@ def test_mutants_keep_their_numbers_whether_or_not_they_fuse(name):
     assert all(
         "repeats" in outcome or "outside" in outcome for outcome in outcomes if "refused" in outcome
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["attention/bool_mask_sdpa/script", "resample/down_max_bit_key/dynamo"]
+)
+def test_repeats_and_coords_at_the_limits_give_the_originals_result(name):
+    """tests/fuzz.py takes every layer."""
+    assert set(odd_voxels.outcomes(name)) == {"same"}
