@@ -152,7 +152,16 @@ class Builder(abc.ABC):
             value = made.inputs[0]  # type: ignore[assignment]
         else:
             return value
-        if (tensor := value.const_value) is not None:
+        if (
+            isinstance(tensor := value.const_value, ComputedTensor)
+            and shape[:1] == tensor.shape.numpy()[:1]
+        ):
+            rows = tensor.rows
+            sizes: Any = shape
+            return self.weight_by_rows(
+                lambda part: rows(part).reshape(-1, *sizes[1:]), tensor.dtype, sizes
+            )
+        if tensor is not None:
             return self.lazy_constant(tensor.numpy, tensor.dtype, shape)
         varying = [size for size in shape if isinstance(size, Term)]
         # A -1 needs no Shape node, and stays right if the model's axis names are loose.

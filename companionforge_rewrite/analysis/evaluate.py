@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import onnx_ir as ir
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import FLOAT_OPS, extents
 from companionforge_rewrite.analysis.terms import Expr
+from companionforge_rewrite.files import ComputedTensor
 
 # In elements. Each step of a formula takes an int64 for each.
 _TILE = 2**19
@@ -42,14 +43,7 @@ def evaluate(expr: Expr, axes: Sequence[Expr], rows: slice | None = None) -> npt
     if rows is not None:
         starts[0], shape = rows.start, (rows.stop - rows.start, *shape[1:])
     terms = t.find(t.Term, expr)
-    held: dict[ir.Value, npt.NDArray[Any]] = {}
-
-    def contents(value: Any) -> Any:
-        if isinstance(value.const_value, ir.ExternalTensor):
-            return value.const_value.numpy()  # mapped anew, so that its pages are let go
-        if value not in held:
-            held[value] = value.const_value.numpy()
-        return held[value]
+    held: dict[Hashable, npt.NDArray[Any]] = {}
 
     def within(tile: tuple[slice, ...]) -> npt.NDArray[Any]:
         sides = zip(starts, tile, strict=True)
@@ -62,7 +56,7 @@ def evaluate(expr: Expr, axes: Sequence[Expr], rows: slice | None = None) -> npt
         with np.errstate(all="ignore"):
             for term in terms:
                 if term not in done:
-                    done[term] = np.asarray(_evaluate(term, of, contents))
+                    done[term] = np.asarray(_evaluate(term, of, held))
         return np.asarray(of(expr))
 
     first, *others = _tiles(tuple(slice(0, size) for size in shape))
@@ -87,14 +81,27 @@ def _tiles(box: tuple[slice, ...]) -> list[tuple[slice, ...]]:
     return [tile for half in halves for tile in _tiles((*box[:axis], half, *box[axis + 1 :]))]
 
 
-def _evaluate(term: t.Term, of: Any, contents: Any) -> Any:
+def _elements(tensor: Any, index: list[Any], held: dict[Hashable, Any]) -> Any:
+    """Read no more of a weight than it takes. `held` keeps what is slow to read again."""
+    # An index is out of range only in the arm of a choice that is not taken.
+    index = [np.clip(i, 0, n - 1) for i, n in zip(index, tensor.shape.numpy(), strict=True)]
+    if isinstance(tensor, ir.ExternalTensor):  # mapped anew, so that its pages are let go
+        return np.asarray(tensor.numpy()[tuple(index)])
+    key, read = (id(tensor), 0, 0), tensor.numpy
+    if isinstance(tensor, ComputedTensor):
+        start, stop = int(index[0].min()), int(index[0].max()) + 1
+        key, read = (id(tensor), start, stop), functools.partial(tensor.rows, slice(start, stop))
+        index[0] = index[0] - start
+    if key not in held:
+        held[key] = read()
+    return np.asarray(held[key][tuple(index)])
+
+
+def _evaluate(term: t.Term, of: Any, held: dict[Hashable, Any]) -> Any:
     match term:
         case t.Load(value, index):
-            array = contents(value)
-            # An index is out of range only in the arm of a choice that is not taken.
-            clipped = (np.clip(of(i), 0, n - 1) for i, n in zip(index, array.shape, strict=True))
-            found = array[tuple(clipped)]
-            return found.astype(np.int64) if array.dtype.kind in "biu" else found
+            found = _elements(value.const_value, [of(digit) for digit in index], held)
+            return found.astype(np.int64) if found.dtype.kind in "biu" else found
         case t.Poly(summands):
             return sum(
                 functools.reduce(np.multiply, map(of, factors), np.int64(as_int64(count)))

@@ -11,7 +11,6 @@ from companionforge_rewrite.files.tensors import (
     all_tensors,
     blocks,
     external_tensors,
-    rows_of,
 )
 
 __all__ = [
@@ -29,7 +28,6 @@ __all__ = [
     "map_of",
     "parse",
     "restore",
-    "rows_of",
     "save",
     "staged",
     "to_proto",

@@ -15,6 +15,8 @@ from companionforge_rewrite.files.parts import Parts
 from companionforge_rewrite.files.tensors import replace_tensors
 from companionforge_rewrite.graphs import bodies, put_in_order
 
+_PLACE = ("offset", "length")
+
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """Check and convert a model. The result may share the proto's weights."""
@@ -62,14 +64,13 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
         for info, value in zip(written, declared, strict=True):
             info.CopyFrom(ir.serde.serialize_value(value))
     for tensor in Parts(proto).dense_tensors():
-        # onnx-ir repeats these on every pass.
-        if tensor.metadata_props:
-            del tensor.metadata_props[len({entry.key for entry in tensor.metadata_props}) :]
+        if entries := tensor.metadata_props:  # onnx-ir repeats these on every pass
+            onnx.helper.set_metadata_props(tensor, {entry.key: entry.value for entry in entries})
     stand_ins.restore(proto)
     return proto
 
 
-def bytes_needed(tensor: onnx.TensorProto) -> int:
+def _bytes_needed(tensor: onnx.TensorProto) -> int:
     return (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
 
 
@@ -79,16 +80,18 @@ def _check_size(tensor: onnx.TensorProto) -> None:
     if not kind or kind not in ir.DataType.__members__.values() or min(tensor.dims, default=0) < 0:
         raise ModelError(f"it is malformed: {label} has an unknown type or a negative size")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if not all(e.value.isdecimal() for e in tensor.external_data if e.key in _PLACE):
+            raise ModelError(f"it is malformed: {label} has a bad offset or length")
         return
     dtype, needed = ir.DataType(kind), math.prod(tensor.dims)
     if tensor.HasField("raw_data") and dtype != ir.DataType.STRING:
-        found, needed, unit = len(tensor.raw_data), bytes_needed(tensor), "bytes"
+        found, needed, unit = len(tensor.raw_data), _bytes_needed(tensor), "bytes"
     else:
         found, unit = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(kind))), "values"
         if dtype.name.startswith("COMPLEX"):
             needed *= 2
         elif dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4):
-            needed = bytes_needed(tensor)
+            needed = _bytes_needed(tensor)
     if found != needed:
         fault = "missing" if not found else "too short" if found < needed else "too long"
         raise ModelError(f"the data of {label} is {fault}: it has {found} {unit}, not {needed}")

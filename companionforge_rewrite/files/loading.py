@@ -5,42 +5,52 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
+from typing import cast
 
-import onnx
 import onnx_ir as ir
 from onnx.external_data_helper import uses_external_data
 
 from companionforge_rewrite.errors import ModelError
 from companionforge_rewrite.files import formats
-from companionforge_rewrite.files.converting import bytes_needed, from_parts
+from companionforge_rewrite.files.converting import from_parts
 from companionforge_rewrite.files.parts import Parts
-from companionforge_rewrite.files.tensors import replace_tensors, stored
+from companionforge_rewrite.files.tensors import StoredTensor, external_tensors, replace_tensors
 
 _FOLDER = "data folder"
 
 
-def load(path: Path) -> ir.Model:
-    """Read a model. External weights are checked, and mapped only while they are needed."""
+def load(path: Path, check: Callable[[ir.Model], None] | None = None) -> ir.Model:
+    """Read a model. External weights are checked, and mapped only while they are needed.
+
+    `check` is given the model before its weights are looked for.
+    """
+    locate = functools.cache(functools.partial(_locate, path))
     with _naming_errors(path):
         parts = Parts(formats.read(path))
-        locate = functools.cache(functools.partial(_locate, path))
-        homes = [(t, locate(_entries(t).get("location", ""))) for t in _external(parts)]
-        # Locations now lead through no link, as onnx-ir and onnxruntime require.
-        folder = os.path.commonpath({path.parent.resolve(), *(home.parent for _, home in homes)})
-        for tensor, home in homes:
-            _point_at(tensor, home, folder)
         for half in filter(uses_external_data, parts.sparse_halves()):
-            half.raw_data = ir.serde.deserialize_tensor(half, folder).tobytes()
+            tensor = cast(ir.ExternalTensor, ir.serde.deserialize_tensor(half))
+            home = locate(str(tensor.location))
+            half.raw_data = _found_at(home, home.parent, tensor).tobytes()
             half.ClearField("data_location")
             half.ClearField("external_data")
         model = from_parts(parts)
+    if check:
+        check(model)
+    with _naming_errors(path):
+        homes = {locate(str(tensor.location)) for tensor in external_tensors(model)}
+        # Locations will lead from here through no link, as onnx-ir and onnxruntime require.
+        folder = Path(os.path.commonpath({path.parent.resolve(), *(h.parent for h in homes)}))
+
+        def found(tensor: ir.TensorProtocol, _: bool) -> ir.TensorProtocol:
+            if isinstance(tensor, ir.ExternalTensor):
+                return _found_at(locate(str(tensor.location)), folder, tensor)
+            return tensor
+
+        if homes:
+            replace_tensors(model, found)
     model.meta[_FOLDER] = folder
-    if homes:
-        replace_tensors(
-            model, lambda t, _: stored(t, folder) if isinstance(t, ir.ExternalTensor) else t
-        )
     return model
 
 
@@ -53,10 +63,11 @@ def check_target(target: Path, *sources: Path) -> None:
     """Refuse to write over a file that holds the weights of any of `sources`, by any name."""
     for source in filter(Path.is_file, sources if target.is_file() else ()):
         try:
-            tensors = _external(Parts(formats.read(source)))
+            tensors = Parts(formats.read(source)).tensors()
         except (ModelError, OSError):
             continue  # it is a snapshot, or its load will say what is wrong
-        for location in {_entries(tensor).get("location", "") for tensor in tensors}:
+        entries = (entry for tensor in tensors for entry in tensor.external_data)
+        for location in {entry.value for entry in entries if entry.key == "location"}:
             home = source.parent / location
             if home.exists() and home.samefile(target):
                 raise ModelError(f"cannot write {target}: it holds the weights of {source}")
@@ -72,14 +83,6 @@ def _naming_errors(path: Path) -> Iterator[None]:
         raise ModelError(f"{path}: {error}") from error
     except (ValueError, TypeError) as error:
         raise ModelError(f"{path}: it is malformed: {error}") from error
-
-
-def _external(parts: Parts) -> Iterator[onnx.TensorProto]:
-    return filter(uses_external_data, parts.tensors())
-
-
-def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
 
 
 def _locate(model: Path, location: str) -> Path:
@@ -102,13 +105,21 @@ def _locate(model: Path, location: str) -> Path:
     return home
 
 
-def _point_at(tensor: onnx.TensorProto, home: Path, folder: str) -> None:
-    entries, needed = _entries(tensor), bytes_needed(tensor)
-    offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
-    if length < needed or home.stat().st_size < offset + needed:
-        raise ModelError(f"{entries['location']} is too short to hold the weight {tensor.name!r}")
-    if offset < 0 or length > needed:
-        raise ModelError(f"it is malformed: the weight {tensor.name!r} has a bad offset or length")
-    for entry in tensor.external_data:
-        if entry.key == "location":
-            entry.value = home.relative_to(folder).as_posix()
+def _found_at(home: Path, folder: Path, tensor: ir.ExternalTensor) -> StoredTensor:
+    name, needed = tensor.name, tensor.nbytes
+    length = needed if tensor.length is None else tensor.length
+    if length < needed or home.stat().st_size < (tensor.offset or 0) + needed:
+        raise ModelError(f"{tensor.location} is too short to hold the weight {name!r}")
+    if length > needed:
+        raise ModelError(f"it is malformed: the weight {name!r} is longer than its shape")
+    return StoredTensor(
+        home.relative_to(folder).as_posix(),
+        tensor.offset,
+        needed,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=name,
+        doc_string=tensor.doc_string,
+        metadata_props=tensor.metadata_props,
+        base_dir=folder,
+    )

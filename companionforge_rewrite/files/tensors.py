@@ -51,24 +51,6 @@ class ComputedTensor(ir.LazyTensor):
             ir.Tensor(slab, self.dtype).tofile(file)
 
 
-def rows_of(tensor: ir.TensorProtocol, part: slice) -> npt.NDArray[Any]:
-    return tensor.rows(part) if isinstance(tensor, ComputedTensor) else tensor.numpy()[part]
-
-
-def stored(tensor: ir.ExternalTensor, folder: str) -> StoredTensor:
-    return StoredTensor(
-        tensor.location,
-        tensor.offset,
-        tensor.length,
-        tensor.dtype,
-        shape=tensor.shape,
-        name=tensor.name,
-        doc_string=tensor.doc_string,
-        metadata_props=tensor.metadata_props,
-        base_dir=folder,
-    )
-
-
 def in_memory(tensor: ir.TensorProtocol) -> ir.Tensor[Any]:
     return ir.Tensor(
         np.array(tensor.numpy()),

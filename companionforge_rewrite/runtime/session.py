@@ -34,7 +34,6 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
     @_with_our_errors
     def __init__(self, source: Source, *args: Any, **kwargs: Any) -> None:
         model = _checked(source)
-        registry.check_model(model)
         if isinstance(source, str | os.PathLike) and not files.is_binary(Path(source)):
             source = model  # onnxruntime reads none of the text formats
         if isinstance(source, ir.Model) and _needs_files(source):
@@ -55,10 +54,11 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
 
 def _checked(source: Source) -> ir.Model:
     if isinstance(source, str | os.PathLike):
-        return files.load(Path(source))
-    if isinstance(source, ir.Model):
-        return source
-    return files.from_proto(files.parse(source) if isinstance(source, bytes) else source)
+        return files.load(Path(source), registry.check_model)
+    if not isinstance(source, ir.Model):
+        source = files.from_proto(files.parse(source) if isinstance(source, bytes) else source)
+    registry.check_model(source)
+    return source
 
 
 def _needs_files(model: ir.Model) -> bool:

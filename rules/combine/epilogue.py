@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite import Stage, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
-from companionforge_rewrite.files import ComputedTensor, rows_of
+from companionforge_rewrite.files import ComputedTensor
 
 from .nodes import Fused, copied_from, is_only_for, producer, readers
 
@@ -120,9 +120,13 @@ def _scaled(glue: Glue, weight: ir.Value, scale: Array) -> ir.Value | None:
         limits = np.finfo(np.float16)
         if not ((peaks == 0) | (peaks >= limits.smallest_normal) & (peaks <= limits.max)).all():
             return None
-    return glue.weight_by_rows(
-        lambda part: rows_of(tensor, part) * factors[part], tensor.dtype, tensor.shape.numpy()
-    )
+    shape = tensor.shape.numpy()
+    if isinstance(tensor, ComputedTensor):
+        rows = tensor.rows
+        return glue.weight_by_rows(lambda part: rows(part) * factors[part], tensor.dtype, shape)
+    if isinstance(tensor, ir.ExternalTensor):
+        return glue.weight_by_rows(lambda p: tensor.numpy()[p] * factors[p], tensor.dtype, shape)
+    return glue.lazy_constant(lambda: tensor.numpy() * factors, tensor.dtype, shape)
 
 
 def residual(op: Any, out: ir.Value) -> ir.Value | None:

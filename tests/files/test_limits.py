@@ -1,6 +1,7 @@
 """Small files that ask for much are refused or left alone, and large ones take little memory."""
 
 import json
+import math
 import runpy
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from building import FLOAT, TESTDATA, Graph
 from onnx import helper
 
 import companionforge_rewrite as cf
-from companionforge_rewrite import limits
+from companionforge_rewrite import files, limits
+from companionforge_rewrite.analysis import constants, evaluate
 from companionforge_rewrite.engine.functions import inline
 from companionforge_rewrite.errors import ModelError
 
@@ -135,14 +137,31 @@ def test_weights_are_not_held_in_memory(tmp_path):
         data.unlink()
 
 
-def test_weights_that_are_made_a_tile_at_a_time_are_the_same(tmp_path, monkeypatch):
+def reordered_taps(_):
+    g, feats, coords = s.start()
+    table = s.checked_table(g, coords, s.offsets()[::-1].copy())
+    return g.model(g.Mul(s.one_product(g, s.masked_rows(g, feats, table)), g.weight(5)))
+
+
+@pytest.mark.parametrize("build", [lambda data: MODELS["convolutions"](data, 2, 7), reordered_taps])
+def test_weights_that_are_made_in_pieces_are_the_same(tmp_path, monkeypatch, build):
     monkeypatch.chdir(tmp_path)
-    onnx.save(MODELS["convolutions"](Path("in.data"), 2, 7), "in.onnx")
-    assert cf.optimize_file("in.onnx", "whole.onnx").counts == {"SparseConv3D": 2}
-    monkeypatch.setattr("companionforge_rewrite.analysis.evaluate._TILE", 50)
-    monkeypatch.setattr("companionforge_rewrite.files.tensors.SLAB", 400)
-    cf.optimize_file("in.onnx", "tiled.onnx")
-    assert Path("tiled.onnx.data").read_bytes() == Path("whole.onnx.data").read_bytes()
+    onnx.save(build(Path("in.data")), "in.onnx")
+    assert cf.optimize_file("in.onnx", "out.onnx").combined
+    whole, sizes, tiles = onnx.load("out.onnx"), [], evaluate._tiles
+
+    def watched(box):
+        sizes.append(math.prod(side.stop - side.start for side in box))
+        return tiles(box)
+
+    monkeypatch.setattr(evaluate, "_tiles", watched)
+    monkeypatch.setattr(evaluate, "_TILE", 50)
+    monkeypatch.setattr(files.tensors, "SLAB", 400)
+    monkeypatch.setattr(files.saving, "MAX_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr(constants, "MAX_FOLDED", 400)
+    cf.optimize_file("in.onnx", "out.onnx")
+    assert 50 < max(sizes) <= 400
+    assert not cf.diff(whole, "out.onnx").changes
 
 
 def test_a_model_in_memory_meets_the_limit_before_it_is_inlined():

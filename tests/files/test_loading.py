@@ -72,7 +72,7 @@ FAULTS = {
     "short weights": (write(b"short", "in.onnx.data"), "too short"),
     "pointer for weights": (write(POINTER, "in.onnx.data"), "Git LFS pointer"),
     "short length": (lambda: set_entry("length", 8), "too short"),
-    "negative offset": (lambda: set_entry("offset", -4), "bad offset"),
+    "negative offset": (lambda: set_entry("offset", -4), "offset"),
     "no data": (lambda: edit(lambda g: embedded(g).ClearField("raw_data")), "is missing"),
     "short data": (lambda: edit(lambda g: embedded(g).dims.append(2)), "is too short"),
     "link out": (link_out, "outside the model's folder"),

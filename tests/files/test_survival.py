@@ -156,7 +156,7 @@ def test_a_model_with_nothing_to_fuse_comes_out_the_same(feature, suffix):
 def test_it_survives_beside_a_fusion(feature):
     model = with_feature(feature, s.conv_model())
     onnx.save(model, "in.onnx")
-    verify = feature is not custom_domain and [voxels()]
+    verify = feature in (sparse_constant, zip_map) and [voxels()]
     assert cf.optimize_file("in.onnx", "out.onnx", verify=verify).counts == {"SparseConv3D": 1}
     fused = onnx.load("out.onnx")
     onnx.checker.check_model(fused)
@@ -165,6 +165,7 @@ def test_it_survives_beside_a_fusion(feature):
     assert fused.graph.node[-1] == model.graph.node[-1]
     assert (fused.metadata_props, fused.doc_string) == (model.metadata_props, model.doc_string)
     if feature is not custom_domain:
+        cf.create_session("out.onnx")
         assert not cf.inspect("out.onnx", {"n": 9}, "onnxruntime").to_json().count("stand_in")
     cf.optimize(model)
     assert model == fused

@@ -136,7 +136,7 @@ class TestOpening:
 
     @pytest.mark.parametrize("source", [b"not a model", "no/such/model.onnx"])
     def test_an_unreadable_model(self, source):
-        with pytest.raises(ModelError, match="cannot read the model"):
+        with pytest.raises(ModelError, match=r"cannot read no/such|not an ONNX model"):
             create_session(source)
 
     @pytest.mark.parametrize("call", [lambda: register_kernels(None), lambda: create_session(b"")])
