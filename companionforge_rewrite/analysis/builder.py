@@ -118,6 +118,15 @@ class Builder(abc.ABC):
         """As `lazy_constant`, given a way to work out a stretch of the first axis."""
         return self.constant(ComputedTensor(rows, dtype, shape))
 
+    def scaled_rows(self, tensor: ir.TensorProtocol, factors: npt.NDArray[Any]) -> ir.Value:
+        """A weight with each row multiplied by its own factor."""
+        dtype, shape = tensor.dtype, tensor.shape.numpy()
+        if isinstance(tensor, ComputedTensor):
+            return self.weight_by_rows(lambda part: tensor.rows(part) * factors[part], dtype, shape)
+        if isinstance(tensor, ir.ExternalTensor):
+            return self.weight_by_rows(lambda p: tensor.numpy()[p] * factors[p], dtype, shape)
+        return self.lazy_constant(lambda: tensor.numpy() * factors, dtype, shape)
+
     def integers(self, numbers: Sequence[int]) -> ir.Value:
         key = tuple(numbers)
         if key not in self._made:

@@ -27,6 +27,12 @@ def constant_value(tensor: ir.TensorProtocol) -> ir.Value:
     )
 
 
+def row_peaks(tensor: ir.TensorProtocol) -> npt.NDArray[Any]:
+    """The greatest magnitude in each row."""
+    slabs = tensor.slabs() if isinstance(tensor, ComputedTensor) else [tensor.numpy()]
+    return np.array([abs(row.astype(np.float32)).max(initial=0) for slab in slabs for row in slab])
+
+
 def closed_form(value: ir.Value) -> Callable[[Index], Expr] | None:
     """A formula for a constant that is filled with one number or counts evenly, like a Range."""
     tensor = value.const_value

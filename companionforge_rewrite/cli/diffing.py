@@ -19,10 +19,8 @@ def _diff(arguments: argparse.Namespace) -> int:
     if target and target.suffix not in FORMATS:
         # So that no slip can make it overwrite a model's weights.
         raise CompanionforgeError(f"the report {target} must end in one of {', '.join(FORMATS)}")
-    if target and target.resolve() in {path.resolve() for path in inputs}:
-        raise CompanionforgeError(f"the report would overwrite the input {target}")
     if target:
-        files.check_target(target, *inputs)
+        files.check_apart(target, *inputs)
     result = diffing.diff(
         *inputs, ignore_weights=arguments.ignore_weights, atol=arguments.atol, rtol=arguments.rtol
     )

@@ -2,7 +2,7 @@
 
 from companionforge_rewrite.files.converting import from_proto, to_proto
 from companionforge_rewrite.files.formats import is_binary, parse
-from companionforge_rewrite.files.loading import check_target, data_folder, load
+from companionforge_rewrite.files.loading import check_apart, check_target, data_folder, load
 from companionforge_rewrite.files.saving import is_too_large_to_embed, save
 from companionforge_rewrite.files.staging import staged
 from companionforge_rewrite.files.stand_ins import SparseTensor, map_of, restore
@@ -18,6 +18,7 @@ __all__ = [
     "SparseTensor",
     "all_tensors",
     "blocks",
+    "check_apart",
     "check_target",
     "data_folder",
     "external_tensors",

@@ -59,6 +59,14 @@ def data_folder(model: ir.Model) -> str:
     return str(model.meta[_FOLDER])
 
 
+def check_apart(target: Path, *inputs: Path) -> None:
+    """Refuse to write over any of `inputs`, or over their weights."""
+    for path in inputs:
+        if path.resolve() == target.resolve():
+            raise ModelError(f"cannot write {target}: that would overwrite {path}")
+    check_target(target, *inputs)
+
+
 def check_target(target: Path, *sources: Path) -> None:
     """Refuse to write over a file that holds the weights of any of `sources`, by any name."""
     for source in filter(Path.is_file, sources if target.is_file() else ()):

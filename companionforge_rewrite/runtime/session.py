@@ -1,6 +1,7 @@
 """An InferenceSession that checks our nodes first, and raises our kernels' errors as themselves."""
 
 import functools
+import gc
 import os
 import tempfile
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from companionforge_rewrite import files, registry
 from companionforge_rewrite.runtime import failures
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
+
+_WORTH_COLLECTING = 64 * 2**20
 
 
 def _with_our_errors(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,6 +39,9 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
         model = _checked(source)
         if isinstance(source, str | os.PathLike) and not files.is_binary(Path(source)):
             source = model  # onnxruntime reads none of the text formats
+        elif source is not model and _embedded_bytes(model) > _WORTH_COLLECTING:
+            del model
+            gc.collect()  # a graph is cyclic, and would keep its copy of the weights
         if isinstance(source, ir.Model) and _needs_files(source):
             self._folder = tempfile.TemporaryDirectory()  # onnxruntime maps the weights from it
             path = Path(self._folder.name, "model.onnx")
@@ -60,6 +66,10 @@ def _checked(source: Source) -> ir.Model:
         source = files.from_proto(files.parse(source) if isinstance(source, bytes) else source)
     registry.check_model(source)
     return source
+
+
+def _embedded_bytes(model: ir.Model) -> int:
+    return sum(t.nbytes for t in files.all_tensors(model) if not isinstance(t, ir.ExternalTensor))
 
 
 def _needs_files(model: ir.Model) -> bool:

@@ -93,11 +93,6 @@ class Model(Generic[AnyRunner]):
             *(ir.DataType(to.value) for to in targets if to and isinstance(to.value, int)),
         }
 
-    def check_target(self, target: Path) -> None:
-        if target.resolve() == self.path.resolve():
-            raise ModelError(f"cannot write {target}: it is part of the model {self.path}")
-        files.check_target(target, self.path)
-
     def run(self, feed: Arrays) -> Arrays:
         with self._naming_errors():
             return self.runner.run(self.whole(), feed)

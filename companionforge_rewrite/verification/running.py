@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
+from companionforge_rewrite import files
 from companionforge_rewrite.errors import ModelError
 from companionforge_rewrite.runtime import BackendName
 from companionforge_rewrite.verification import feeds
@@ -21,10 +22,9 @@ def run_file(path: Path, inputs: Path, target: Path | None, backend: BackendName
         if target is not None:
             if target.suffix != ".npz":  # so that no slip can make it overwrite a model
                 raise ModelError(f"the output's name must end in .npz, unlike {target}")
-            model.check_target(target)
         case = feeds.read_one(inputs, model.graph)
-        if target is not None and target.resolve() == Path(case.label).resolve():
-            raise ModelError(f"cannot write {target}: it holds the inputs")
+        if target is not None:
+            files.check_apart(target, model.path, Path(case.label))
         outputs = model.run(case.feed)
     if target is not None:
         feeds.write_npz(target, outputs)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite import Stage, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
-from companionforge_rewrite.files import ComputedTensor
+from companionforge_rewrite.analysis.constants import row_peaks
 
 from .nodes import Fused, copied_from, is_only_for, producer, readers
 
@@ -114,19 +114,11 @@ def _scaled(glue: Glue, weight: ir.Value, scale: Array) -> ir.Value | None:
         return None
     factors = scale.astype(np.float32).reshape(-1, 1, 1, 1, 1)
     if tensor.dtype == ir.DataType.FLOAT16:  # whose range a usable scale can leave
-        slabs = tensor.slabs() if isinstance(tensor, ComputedTensor) else [tensor.numpy()]
-        peaks = np.array([abs(row.astype(np.float32)).max(initial=0) for s in slabs for row in s])
-        peaks *= abs(factors.ravel())
+        peaks = row_peaks(tensor) * abs(factors.ravel())
         limits = np.finfo(np.float16)
         if not ((peaks == 0) | (peaks >= limits.smallest_normal) & (peaks <= limits.max)).all():
             return None
-    shape = tensor.shape.numpy()
-    if isinstance(tensor, ComputedTensor):
-        rows = tensor.rows
-        return glue.weight_by_rows(lambda part: rows(part) * factors[part], tensor.dtype, shape)
-    if isinstance(tensor, ir.ExternalTensor):
-        return glue.weight_by_rows(lambda p: tensor.numpy()[p] * factors[p], tensor.dtype, shape)
-    return glue.lazy_constant(lambda: tensor.numpy() * factors, tensor.dtype, shape)
+    return glue.scaled_rows(tensor, factors)
 
 
 def residual(op: Any, out: ir.Value) -> ir.Value | None:
