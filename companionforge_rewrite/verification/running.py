@@ -19,9 +19,8 @@ def run_file(path: Path, inputs: Path, target: Path | None, backend: BackendName
         model = Model(path, child, backend)
         if not model.fused_nodes:
             model = model.using(None, threads=1)  # its ScatterND races on more
-        if target is not None:
-            if target.suffix != ".npz":  # so that no slip can make it overwrite a model
-                raise ModelError(f"the output's name must end in .npz, unlike {target}")
+        if target is not None and target.suffix != ".npz":  # so that no slip overwrites a model
+            raise ModelError(f"the output's name must end in .npz, unlike {target}")
         case = feeds.read_one(inputs, model.graph)
         if target is not None:
             files.check_apart(target, model.path, Path(case.label))
