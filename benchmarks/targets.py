@@ -6,10 +6,12 @@ python benchmarks/targets.py [GROUP ...] [--chart FILE.svg]
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -245,9 +247,8 @@ def decoder() -> Iterator[Row]:
 def optimiser() -> Iterator[Row]:
     def seconds(*command: object) -> float:
         arguments = [Path(sys.executable).with_name(str(command[0])), *map(str, command[1:])]
-        return (
-            fastest(lambda: subprocess.run(arguments, check=True, capture_output=True), 1).ms / 1000
-        )
+        run = functools.partial(subprocess.run, arguments, check=True, capture_output=True)
+        return min(timeit.repeat(run, number=1, repeat=3))
 
     with tempfile.TemporaryDirectory() as folder:
         small, large, out = (Path(folder, f"{name}.onnx") for name in ("small", "large", "out"))
