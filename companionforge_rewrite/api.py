@@ -7,14 +7,14 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 from onnxscript.rewriter import MatchingTracer
 
-from companionforge_rewrite import files, verification
+from companionforge_rewrite import files
 from companionforge_rewrite.engine.bare import apply_bare_rules
 from companionforge_rewrite.engine.rule import StagedRule
 from companionforge_rewrite.engine.run import run_rules
@@ -22,6 +22,9 @@ from companionforge_rewrite.engine.stages import Progress
 from companionforge_rewrite.errors import CheckError, ModelError
 from companionforge_rewrite.packs import Rules, as_list, choose
 from companionforge_rewrite.report import Report
+
+if TYPE_CHECKING:
+    from companionforge_rewrite.verification import Inputs
 
 
 class Apply(Protocol):
@@ -96,7 +99,7 @@ def optimize_file(
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
     expect: Mapping[str, int] | None = None,
-    verify: bool | verification.Inputs = False,
+    verify: bool | Inputs = False,
     tolerance: float | None = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -118,6 +121,8 @@ def optimize_file(
             raise CheckError(f"{report}\nExpected {count} {op}, but fused {fused}")
 
     def check(draft: Path) -> None:
+        from companionforge_rewrite import verification  # most runs never need it
+
         nonlocal report
         inputs = None if isinstance(verify, bool) else verify
         result = verification.verify(source, draft, inputs, tolerance=tolerance, progress=progress)

@@ -118,7 +118,7 @@ def _terms_in(args: tuple[Any, ...], found: list[Term]) -> list[Term]:
     for arg in args:
         if type(arg) is tuple:
             _terms_in(arg, found)
-        elif type(type(arg)) is _Interned:
+        elif isinstance(arg, Term):
             found.append(arg)
     return found
 

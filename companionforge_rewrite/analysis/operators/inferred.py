@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -21,12 +21,11 @@ MAX_SHOWN = 64
 
 def infer(site: Site, opsets: dict[str, int]) -> list[Tensor]:
     node = site.node
-    found = _from_branches(site) if node.op_type == "If" else _from_onnx(site, opsets)
-    if node.domain == registry.DOMAIN and not any(found):
+    found: Sequence[Tensor | None]
+    if node.domain == registry.DOMAIN:
         found = _from_registry(site)
-    # A node that a rule is only trying out must teach nothing about sizes.
-    if node.domain == registry.DOMAIN and node.graph is not None and all(found):
-        found = _with_named_axes(site, found)
+    else:
+        found = _from_branches(site) if node.op_type == "If" else _from_onnx(site, opsets)
     return [
         tensor if tensor and tensor.shape is not None else declared(site.facts.sizes, value, tensor)
         for value, tensor in zip(node.outputs, found, strict=True)
@@ -43,35 +42,31 @@ def declared(sizes: Sizes, value: ir.Value, partial: Tensor | None = None) -> Te
 
 
 def _from_registry(site: Site) -> list[Tensor | None]:
-    """onnx infers nothing from an input of unknown type, as a Loop or a foreign op may give."""
-    node, sizes = site.node, site.facts.sizes
+    """A fused node fails unless the axes that its form names alike have one size."""
+    node, facts = site.node, site.facts
     try:
         types = registry.infer_node(node)
     except ContractError:  # it may stand in a branch that never runs
         return [None] * len(node.outputs)
-
-    def size(dim: object, key: Hashable) -> Expr:
-        return dim if isinstance(dim, int) else sizes.counted(key, node.graph)
-
-    return [
-        Tensor(dtype, tuple(size(dim, (node, slot, axis)) for axis, dim in enumerate(shape or ())))
-        for slot, (dtype, shape) in enumerate(types)
-    ]
-
-
-def _with_named_axes(site: Site, typed: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """A fused node fails unless the axes that its form names alike have one size."""
-    node, facts = site.node, site.facts
     form, attributes = registry.form_of(node)
+    # A node that a rule is only trying out must teach nothing about sizes.
+    is_placed = node.graph is not None
     axes: dict[str, Any] = {}
     for operand, value in zip(form.inputs, node.inputs, strict=True):
         for axis, size in zip(operand.axes, (value and facts.shape(value)) or (), strict=False):
-            axes[axis] = site.same(axes.get(axis, size), size)
-    axes |= form.derive(attributes, axes) if form.derive else {}
+            first = axes.setdefault(axis, size)
+            axes[axis] = site.same(first, size) if is_placed else first
+    if is_placed and form.derive:
+        axes |= form.derive(attributes, axes)
+
+    def size_of(axis: str, dim: object) -> Expr:
+        if isinstance(dim, int):
+            return dim
+        return axes[axis] if axis in axes else facts.sizes.counted((node, axis), node.graph)
+
     return [
-        tensor
-        and Tensor(tensor.dtype, tuple(map(axes.setdefault, operand.axes, tensor.shape or ())))
-        for operand, tensor in zip(form.outputs, typed, strict=True)
+        Tensor(dtype, tuple(map(size_of, operand.axes, shape or ())))
+        for operand, (dtype, shape) in zip(form.outputs, types, strict=True)
     ]
 
 

@@ -23,6 +23,7 @@ from companionforge_rewrite.kernels.cpu.parallel import Threads, parallel_for
 from companionforge_rewrite.kernels.cpu.simd import LANES, aligned_zeros, ceil_div, copy, round_up
 from companionforge_rewrite.kernels.cpu.voxels import floor_divide
 from companionforge_rewrite.kernels.cpu.weights import matrix_size, pack_weights
+from companionforge_rewrite.kernels.forms.lookups import empty_table
 
 _WEIGHT_INPUT = 1
 _NO_TABLE = np.empty((0, 0), np.int32)
@@ -47,7 +48,7 @@ def convolve_search(call: Call[Threads], search: Search, table: Array | None) ->
         kept = _NO_TABLE if table is None else table
         return _run(call, len(search.queries), _convolve_keys, *unsigned, kept)
     if table is None:
-        table = np.empty((len(search.queries), len(search.steps)), np.int32)
+        table = empty_table(call, search)
     repeat = find(call, search, table)
     return convolve_table(call, table, 0, len(search.keys)) if repeat == NO_FAULT else repeat
 

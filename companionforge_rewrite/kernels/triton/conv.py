@@ -21,6 +21,7 @@ from companionforge_rewrite.kernels.backend import (
     Search,
 )
 from companionforge_rewrite.kernels.call import Call
+from companionforge_rewrite.kernels.forms.lookups import empty_table
 from companionforge_rewrite.kernels.triton.indices import first_row, wrap_indices
 from companionforge_rewrite.kernels.triton.interpreter import loop_end
 from companionforge_rewrite.kernels.triton.launching import (
@@ -55,7 +56,7 @@ def convolve_table(call: Call[Device], table: Tensor, zeros_before: int, length:
 
 def convolve_search(call: Call[Device], search: Search, table: Tensor | None) -> int:
     if table is None:
-        table = search.keys.new_empty((len(search.queries), len(search.steps)), dtype=torch.int32)
+        table = empty_table(call, search)
     repeat = fill_table(search, table)
     _convolve(call, table)
     return row_at(repeat)
