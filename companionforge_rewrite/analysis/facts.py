@@ -39,6 +39,7 @@ from companionforge_rewrite.analysis.terms import (
     product,
 )
 from companionforge_rewrite.analysis.transform import contents, load, transform
+from companionforge_rewrite.assertions import is_assertion
 from companionforge_rewrite.graphs import ancestors, reads
 from companionforge_rewrite.limits import MAX_FOLDED
 from companionforge_rewrite.registry import DOMAIN
@@ -172,7 +173,8 @@ class Facts:
         self._memory.clear()
 
     def _describe(self, site: Site) -> list[Tensor]:
-        if description := DESCRIPTIONS.get((site.node.domain, site.node.op_type)):
+        description = DESCRIPTIONS.get((site.node.domain, site.node.op_type))
+        if description and not is_assertion(site.node):
             try:
                 found = description(site)
                 return [found] if isinstance(found, Tensor) else list(found)

@@ -1,4 +1,4 @@
-"""An InferenceSession that checks our nodes first, and raises our kernels' errors as themselves."""
+"""An InferenceSession that checks our nodes first, and raises refusals as our own errors."""
 
 import functools
 import gc
@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from companionforge_rewrite import files, registry
+from companionforge_rewrite import assertions, files, registry
 from companionforge_rewrite.runtime import failures
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
@@ -26,7 +26,7 @@ def _with_our_errors(method: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return method(*args, **kwargs)
         except Exception as report:
-            if (error := failures.claim(report)) is None:
+            if (error := failures.claim(report) or assertions.failure_in(report)) is None:
                 raise
             raise error from None
 
