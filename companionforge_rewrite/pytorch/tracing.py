@@ -22,7 +22,7 @@ from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch.branches import Branches
 from companionforge_rewrite.pytorch.open_sizes import OpenSizes
 from companionforge_rewrite.pytorch.signature import Axes, Call, cloned
-from companionforge_rewrite.pytorch.translations import TRANSLATIONS
+from companionforge_rewrite.pytorch.translations import TRANSLATIONS, order_scatters
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
@@ -139,6 +139,7 @@ def _tidy(model: ir.Model) -> None:
     onnxscript.optimizer.fold_constants(model, should_fold=_may_fold)
     RewriteRuleSet([common.collapse_slice_rule, common.no_op_transpose_rule]).apply_to_model(model)
     passes.IdentityEliminationPass()(model)
+    order_scatters(model)
     passes.RemoveUnusedNodesPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
     for weight in list(model.graph.initializers.values()):

@@ -1,5 +1,12 @@
 """One spelling per primitive, so that the analyses need to understand only that one."""
 
-from . import attention, division, primitives, repeats, runs
+from . import attention, division, primitives, repeats, runs, scatters
 
-RULES = [*primitives.RULES, *division.RULES, *attention.RULES, *repeats.RULES, *runs.RULES]
+RULES = [
+    *primitives.RULES,
+    *division.RULES,
+    *attention.RULES,
+    *repeats.RULES,
+    *runs.RULES,
+    *scatters.RULES,
+]

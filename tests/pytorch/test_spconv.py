@@ -110,7 +110,7 @@ OTHERS = [example(1, 4000, (3, *GRID)), example(2, 60, (1, *GRID))]
 @pytest.mark.parametrize(
     ("network", "fused", "machinery"),
     [
-        (Second, "coordinate coordinate strided coordinate strided strided", ["ScatterND"]),
+        (Second, "coordinate coordinate strided coordinate strided strided", ["ScatterElements"]),
         (UNet, "coordinate coordinate strided " * 2 + "coordinate inverse inverse coordinate", []),
     ],
 )

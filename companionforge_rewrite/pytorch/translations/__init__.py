@@ -13,7 +13,17 @@ from typing import Any
 import torch
 from onnxscript.function_libs.torch_lib.ops import core
 
-from companionforge_rewrite.pytorch.translations import attention, integers, loops, scatters, sorts
+from companionforge_rewrite.pytorch.translations import (
+    attention,
+    indexing,
+    integers,
+    loops,
+    scatters,
+    sorts,
+)
+from companionforge_rewrite.pytorch.translations.races import order_scatters
+
+__all__ = ["TRANSLATIONS", "order_scatters"]
 
 aten = torch.ops.aten
 
@@ -42,7 +52,9 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.prims.prod.default: integers.product,
     aten.scatter_add.default: scatters.scatter_add,
     aten.index_reduce.default: scatters.index_reduce,
-    aten.index_put.default: scatters.index_put,
+    aten.index_put.default: indexing.index_put,
+    aten._unsafe_index_put.default: indexing.index_put,
+    aten.index.Tensor: indexing.index,
     aten.scatter_reduce.two: scatters.scatter_reduce,
     aten.scaled_dot_product_attention.default: attention.attention,
 }

@@ -12,6 +12,7 @@ from companionforge_rewrite.pytorch.translations.operands import (
     BOOL,
     INT32,
     INT64,
+    Builder,
     along,
     dtype_of,
     length_of,
@@ -24,30 +25,16 @@ from companionforge_rewrite.pytorch.translations.sorts import top_k
 Values = Sequence[ir.Value]
 
 
-class _Body:
-    """Builds a loop's body: `body.Add(x, 1)`."""
-
-    def __init__(self) -> None:
-        self.tape = ir.tape.Tape()
-
-    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
-        def add(*inputs: ir.Value | int, **attributes: int) -> ir.Value:
-            values = [x if isinstance(x, ir.Value) else self.Constant(value_int=x) for x in inputs]
-            return self.tape.op(op_type, values, attributes)
-
-        return add
-
-
 def _while(
     going: ir.Value,
     start: Values,
     shape: Sequence[int | ir.SymbolicDim],
-    step: Callable[[_Body, ir.Value, ir.Value], Values],
+    step: Callable[[Builder, ir.Value, ir.Value], Values],
 ) -> Any:
     """Loop on int64 places and a scalar, and give the places. `step` gives `going` and both."""
     dims = [dim if isinstance(dim, int) else None for dim in shape]
     types: list[Any] = [(BOOL, []), (INT64, dims), (INT64, [])]
-    body, inputs = _Body(), [ir.val(None, INT64, []), *(ir.val(None, *each) for each in types)]
+    body, inputs = Builder(), [ir.val(None, INT64, []), *(ir.val(None, *each) for each in types)]
     outputs = step(body, *inputs[2:])
     for value, (dtype, sizes) in zip(outputs, types, strict=True):
         value.dtype, value.shape = dtype, ir.Shape(sizes)
@@ -62,7 +49,7 @@ def _count_before(
 ) -> Any:
     """A binary search that loops, so that it covers any number of keys."""
 
-    def halve(body: _Body, low: ir.Value, length: ir.Value) -> Values:
+    def halve(body: Builder, low: ir.Value, length: ir.Value) -> Values:
         half = body.Div(length, 2)
         middle = body.Add(low, half)
         key = body.GatherElements(keys, middle, axis=-1) if batched else body.Gather(keys, middle)
@@ -123,7 +110,7 @@ def running_extreme(test: str, self: ir.Value, dim: int) -> Any:
     (values,), length = widened(self), length_of(self, dim)
     line = op.Range(0, length, 1)
 
-    def double(body: _Body, best: ir.Value, reach: ir.Value) -> Values:
+    def double(body: Builder, best: ir.Value, reach: ir.Value) -> Values:
         back = body.Sub(line, reach)
         earlier = body.Gather(best, body.Where(body.Less(back, 0), line, back), axis=dim)
         own, other = (body.GatherElements(values, places, axis=dim) for places in (best, earlier))

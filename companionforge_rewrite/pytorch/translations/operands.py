@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,24 +13,40 @@ op: Any = opset18
 BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
 
 
+class Builder:
+    """Makes nodes that the exporter does not record, as for a loop's body: `body.Add(x, 1)`."""
+
+    def __init__(self) -> None:
+        self.tape = ir.tape.Tape()
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        def add(*inputs: ir.Value | int | list[int], **attributes: Any) -> ir.Value:
+            values = [
+                x if isinstance(x, ir.Value) else self.Constant(value=ir.tensor(x, INT64))
+                for x in inputs
+            ]
+            return self.tape.op(op_type, values, attributes)
+
+        return add
+
+
 def dtype_of(x: ir.Value | float) -> ir.DataType:
     dtype = x.dtype if isinstance(x, ir.Value) else ir.tensor(np.array(x)).dtype
     assert dtype is not None
     return dtype
 
 
+def typed(x: Any, dtype: ir.DataType | None, shape: Iterable[Any] | None = None) -> Any:
+    x.dtype, x.shape = dtype, None if shape is None else ir.Shape(shape)
+    return x
+
+
 def cast(x: ir.Value, dtype: ir.DataType) -> Any:
-    if x.dtype == dtype:
-        return x
-    result = op.Cast(x, to=dtype)
-    result.dtype, result.shape = dtype, x.shape
-    return result
+    return x if x.dtype == dtype else typed(op.Cast(x, to=dtype), dtype, x.shape)
 
 
 def number(x: float, dtype: ir.DataType | None) -> Any:
-    result = op.Constant(value=ir.tensor(x, dtype))
-    result.dtype = dtype
-    return result
+    return typed(op.Constant(value=ir.tensor(x, dtype)), dtype, ())
 
 
 def widened(*operands: ir.Value | float) -> list[Any]:

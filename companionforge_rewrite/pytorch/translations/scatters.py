@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import onnx_ir as ir
 from onnxscript.function_libs.torch_lib.ops import core
 
 from companionforge_rewrite.pytorch.translations.operands import (
-    BOOL,
     along,
     dtype_of,
     op,
@@ -83,20 +81,3 @@ def index_reduce(
     spread = op.Expand(along(index, dim, len(shape_of(source))), op.Shape(source))
     spread.dtype, spread.shape = index.dtype, source.shape
     return scatter_reduce(self, dim, spread, source, reduce, include_self)
-
-
-def index_put(
-    self: ir.Value, indices: Sequence[ir.Value | None], values: ir.Value, accumulate: bool = False
-) -> Any:
-    if accumulate and self.dtype == ir.DataType.FLOAT16:
-        wide, updates = widened(self, values)
-        return op.Cast(index_put(wide, indices, updates, accumulate), to=self.dtype)
-    mask, *others = indices
-    if others or mask is None or mask.dtype != BOOL:
-        translate: Any = core.aten_index_put
-        return translate(self, indices, values, accumulate)
-    # The exporter's own lists every element of the rows that a mask keeps.
-    places = op.Transpose(op.NonZero(mask), perm=[1, 0])
-    shape = op.Concat(op.Shape(places, end=1), op.Shape(self, start=len(shape_of(mask))), axis=0)
-    updates = op.Expand(op.CastLike(values, self), shape)
-    return op.ScatterND(self, places, updates, reduction="add" if accumulate else "none")
