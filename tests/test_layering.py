@@ -47,7 +47,7 @@ def test_the_library_imports_only_what_is_lower():
 
 
 def test_the_rules_use_the_public_parts_and_form_no_cycle():
-    public = {"analysis", "cube_cases", "graphs", "ops", "registry"}
+    public = {"analysis", "cube_cases", "graphs", "ops", "registry", "scatters"}
     uses = defaultdict(set)
     for module, taken in imports("rules", RULES):
         if taken[0] == LIBRARY:

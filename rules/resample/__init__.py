@@ -1,5 +1,5 @@
 """SparseDownsample, SparseUpsample and SparseSubdivide."""
 
-from . import downsample, segments, subdivide, upsample
+from . import downsample, scatters, segments, subdivide, upsample
 
-RULES = [*segments.RULES, *downsample.RULES, *subdivide.RULES, *upsample.RULES]
+RULES = [*segments.RULES, *scatters.RULES, *downsample.RULES, *subdivide.RULES, *upsample.RULES]

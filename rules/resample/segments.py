@@ -13,7 +13,7 @@ from companionforge_rewrite import Stage, near_miss, ops, rule_per_op
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import constant_part, unwrap, variable
-from companionforge_rewrite.analysis.logic import within
+from companionforge_rewrite.analysis.logic import never_negative, within
 from companionforge_rewrite.analysis.operators.sorts import (
     COUNTS,
     INVERSE,
@@ -46,6 +46,7 @@ class _Scatter:
     row: t.Var
     parent: Expr
     update: Expr
+    groups: Expr
 
 
 def _scatter(facts: Facts, element: Expr, group: t.Var) -> _Scatter | None:
@@ -55,9 +56,13 @@ def _scatter(facts: Facts, element: Expr, group: t.Var) -> _Scatter | None:
         return None
     row = t.Var("row", found.row.extent)
     parent, update = (substitute(e, {found.row: row}) for e in (pairs[0][0], found.update))
-    if not within(parent, group.extent):
-        return None  # a slice of a longer result, whose last row may collect what is unwanted
-    return _Scatter(found.reduction, found.base, row, parent, update)
+    if within(parent, group.extent):
+        groups = group.extent
+    elif isinstance(parent, t.Position) and never_negative(parent.size - group.extent):
+        groups = parent.size  # the result is sliced, as a spare last row collects what is unwanted
+    else:
+        return None
+    return _Scatter(found.reduction, found.base, row, parent, update, groups)
 
 
 def _same_groups(facts: Facts, first: _Scatter, second: _Scatter | None) -> bool:
@@ -114,22 +119,25 @@ def _mean(facts: Facts, total: _Scatter, divisor: Expr, group: t.Var) -> Segment
     return Segments(total.row, total.parent, "mean" if is_plain else "mean_with_self", empty)
 
 
+def is_lowest(number: float, like: ir.Value) -> bool:
+    """Whether a maximum that starts from it is that of the finite rows alone."""
+    assert like.dtype is not None
+    return number <= float(ml_dtypes.finfo(like.dtype.numpy()).min)
+
+
 def _sum_or_max(facts: Facts, scatter: _Scatter, group: t.Var, out: ir.Value) -> Segments | None:
     segments = Segments(scatter.row, scatter.parent, "sum", 0.0)
     if scatter.reduction == "add" and scatter.base == 0:
         return segments
     if scatter.reduction != "max":
-        if unique_behind(facts.trace(scatter.parent), INVERSE) is None or t.reads_data(
-            scatter.base
-        ):
+        if scatter.reduction != "mul" or not unique_behind(facts.trace(scatter.parent), INVERSE):
             return None
         raise near_miss(
-            "the groups are neither summed from zero, averaged nor reduced to their maximum",
-            "Add any start afterwards, and write a minimum as `-max(-x)`.",
+            "the rows of each group are multiplied, which no fused op does",
+            "For positive rows, sum their logarithms.",
             out,
         )
-    assert out.dtype is not None
-    lowest, start, empty = float(ml_dtypes.finfo(out.dtype.numpy()).min), scatter.base, scatter.base
+    start = empty = scatter.base
     # `include_self=False` exports as first lowering every group that has a row.
     cleared = _scatter(facts, scatter.base, group)
     if (
@@ -139,14 +147,8 @@ def _sum_or_max(facts: Facts, scatter: _Scatter, group: t.Var, out: ir.Value) ->
         and _same_groups(facts, scatter, cleared)
     ):
         start, empty = cleared.update, cleared.base
-    if isinstance(start, t.Term) or isinstance(empty, t.Term):
+    if isinstance(start, t.Term) or isinstance(empty, t.Term) or not is_lowest(start, out):
         return None
-    if start > lowest:
-        raise near_miss(
-            f"the maximum starts from {start:g}, and so is never less",
-            "Start from -inf, or pass include_self=False.",
-            out,
-        )
     return replace(segments, reduction="max", empty=empty)
 
 
@@ -202,7 +204,9 @@ def segment_reduce(op: Any, out: ir.Value) -> ir.Value | None:
         return None
     glue = Glue(facts)
     features = glue.like(out, sliced_from(facts, scatter.update), (scatter.row, channel))
-    return glue.idiom("SegmentReduce", [features], shape, segments, (segments.parent,))
+    whole = (scatter.groups, shape[1])
+    reduced = glue.idiom("SegmentReduce", [features], whole, segments, (segments.parent,))
+    return glue.like(out, t.Load(reduced, (group, channel)), (group, channel))
 
 
 RULES = rule_per_op(

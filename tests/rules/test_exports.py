@@ -97,7 +97,6 @@ def test_the_torchscript_exporters_truncation_is_named():
         ("conv_clamp_per_tap", "goes through a clamp before the sum"),
         ("conv_two_dense", "no mask between"),
         ("attention_padding_attended", "no mask keeps the padding out"),
-        ("down_max_from_zero", "the maximum starts from 0"),
         ("down_last_row_wins", "only the last row of each group is kept"),
         ("subdivide_features_tiled", "children get the wrong parent's features"),
         ("mesh_partial_quads", "one of its voxels may not exist"),

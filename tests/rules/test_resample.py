@@ -228,11 +228,11 @@ def test_a_count_that_overflows_is_no_mean():
     assert "Div" in op_types(fused)
 
 
-def test_a_minimum_is_left_with_a_reason():
+def test_a_product_is_left_with_a_reason():
     g, feats, coords = s.start()
     coarse, parents, _ = group(g, coords)
-    _, report = fuse(g.model(scatter(g, feats, parents, g.rows(coarse), "min", math.inf)), FEEDS)
-    assert "neither summed from zero" in reasons(report)
+    _, report = fuse(g.model(scatter(g, feats, parents, g.rows(coarse), "mul", 1.0)), FEEDS)
+    assert "multiplied" in reasons(report)
 
 
 def test_groups_as_runs_of_sorted_keys():
