@@ -17,13 +17,14 @@ from .errors import (
     ExportError,
     InputError,
     ModelError,
+    OpsetWarning,
     RuleError,
     RuntimeUnavailableError,
     SnapshotError,
 )
 from .inspection import Inspection, inspect, list_ops, list_rules
 from .packs import RulePack, builtin_rules
-from .report import Layer, Miss, Report
+from .report import Layer, Miss, Race, Report
 from .runtime import create_session, register_kernels
 from .shapes import check_shape
 from .verification import Benchmark, Verification, bench, verify
@@ -42,6 +43,8 @@ __all__ = [
     "MatchFailureError",
     "Miss",
     "ModelError",
+    "OpsetWarning",
+    "Race",
     "Report",
     "RuleError",
     "RulePack",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
-from onnxscript.rewriter import MatchingTracer
+from onnxscript.rewriter import MatchingTracer, RewriteRule
 
 from companionforge_rewrite import files
 from companionforge_rewrite.engine.bare import apply_bare_rules
@@ -20,6 +20,7 @@ from companionforge_rewrite.engine.rule import StagedRule
 from companionforge_rewrite.engine.run import run_rules
 from companionforge_rewrite.engine.stages import Progress
 from companionforge_rewrite.errors import CheckError, ModelError
+from companionforge_rewrite.inspection import races
 from companionforge_rewrite.packs import Rules, as_list, choose
 from companionforge_rewrite.report import Report
 
@@ -69,6 +70,11 @@ def _print_nearest_matches(model: ir.Model, rules: Rules, report: Report) -> Non
         print(report.explain())
 
 
+def _fuse(model: ir.Model, rules: Sequence[RewriteRule], **options: Any) -> Report:
+    report = run_rules(model, rules, **options)
+    return dataclasses.replace(report, races=races.left_in(model))
+
+
 def optimize(
     model: ir.Model | onnx.ModelProto,
     rules: Rules | None = None,
@@ -79,13 +85,13 @@ def optimize(
     """Fuse a model in place. `only` and `skip` are globs on rule names."""
     chosen = choose(rules, only, skip)
     if isinstance(model, ir.Model):
-        return run_rules(model, chosen)
+        return _fuse(model, chosen)
     if not isinstance(model, onnx.ModelProto):
         raise TypeError(f"optimize takes a model, not {type(model).__name__}: see optimize_file")
     converted = files.from_proto(model)
     if files.external_tensors(converted):
         raise ModelError("the model's external weights are not loaded: use optimize_file")
-    report = run_rules(converted, chosen)
+    report = _fuse(converted, chosen)
     if report.changed:
         model.CopyFrom(files.to_proto(converted))
     return report
@@ -115,7 +121,7 @@ def optimize_file(
         files.check_target(Path(target), Path(source))
     model = files.load(Path(source))
     external = bool(files.external_tensors(model))
-    report = run_rules(model, chosen, progress=progress, lazy=True)
+    report = _fuse(model, chosen, progress=progress, lazy=True)
     for op, count in (expect or {}).items():
         if (fused := report.counts.get(op, 0)) < count:
             raise CheckError(f"{report}\nExpected {count} {op}, but fused {fused}")
@@ -161,5 +167,5 @@ class FusionPass(ir.passes.InPlacePass):
         self.report: Report | None = None
 
     def call(self, model: ir.Model) -> FusionResult:
-        self.report = run_rules(model, self._rules)
+        self.report = _fuse(model, self._rules)
         return FusionResult(model, self.report.changed, self.report)

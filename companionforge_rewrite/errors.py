@@ -43,3 +43,7 @@ class RuntimeUnavailableError(CompanionforgeError, RuntimeError):
 
 class ExportError(CompanionforgeError, RuntimeError):
     """A PyTorch module cannot be exported, or its export gives other results."""
+
+
+class OpsetWarning(UserWarning):
+    """A model's opset is too old for any layer to be fused."""

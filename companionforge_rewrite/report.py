@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from companionforge_rewrite.registry import DOMAIN, limits_of
-from companionforge_rewrite.terminal import counted, printable
+from companionforge_rewrite.registry import DOMAIN, FLOATS, limits_of
+from companionforge_rewrite.terminal import counted, listed, printable
 
 SCHEMA_VERSION = 1
 MAX_LISTED_MISSES = 10
@@ -84,9 +84,16 @@ class Miss:
         reason, _, advice = message.partition("\n")
         return cls(rule, node.name or "", node.op_type, _module_of(node), reason, advice)
 
+    @classmethod
+    def of_opset(cls, opset: int, least: int) -> Miss:
+        reason = f"the model has opset {opset}, and nothing is fused below opset {least}"
+        convert = f"onnx.version_converter.convert_version(model, {least})"
+        return cls("", "", "", "", reason, f"Export it with a later one, or use {convert}.")
+
     def __str__(self) -> str:
-        place = f"{self.op} {self.node!r} ({self.rule}): " if self.op else ""
-        return printable(place + self.reason)
+        if not self.op:
+            return printable(f"{self.reason}. {self.advice}")
+        return printable(f"{self.op} {self.node!r} ({self.rule}): {self.reason}")
 
     def explain(self) -> Iterator[str]:
         yield f"{self.node or self.op or 'The model'}: not fused" + f" ({self.rule})" * bool(
@@ -99,6 +106,41 @@ class Miss:
         ):
             if text:
                 yield f"  {label}: {text}"
+
+
+@dataclass(frozen=True)
+class Race:
+    """A ScatterND with a reduction whose indices may repeat."""
+
+    node: str
+    op: str
+    function: str
+    reason: str
+    advice: str
+
+    @classmethod
+    def of(cls, name: str, function: str, node: ir.Node) -> Race:
+        reduction, dtype = node.attributes.get_string("reduction"), node.outputs[0].dtype
+        what = f"{reduction!r}" + (f" on {dtype.name.lower()}" if dtype else "")
+        reason = (
+            f"with reduction {what}, onnxruntime's threads race where an index repeats, "
+            "and give wrong numbers"
+        )
+        cure = "Write it as ScatterElements, as PyTorch exports scatter_add and scatter_reduce"
+        if dtype in FLOATS and reduction != "mul":
+            cure = "Fuse it with `cf-rewrite optimize`"
+        advice = f"{cure}. Or open the model with create_session, or intra_op_num_threads=1."
+        return cls(name, node.op_type, function, reason, advice)
+
+
+def race_lines(races: Sequence[Race], most: int | None) -> Iterator[str]:
+    groups = defaultdict(list)
+    for race in races:
+        groups[race.op, race.reason, race.advice].append(race.node)
+    yield from [f"Racing scatters: {len(races)}"] * bool(races)
+    for (op, reason, advice), nodes in groups.items():
+        yield from map(printable, (f"  {op}: {reason}", f"    {listed(nodes, most)}"))
+        yield f"    {advice}"
 
 
 @dataclass(frozen=True)
@@ -118,6 +160,7 @@ class Report:
     combined: tuple[Combination, ...] = ()
     verified: bool = False
     numerics: str = "not checked"
+    races: tuple[Race, ...] = ()
 
     @property
     def changed(self) -> bool:
@@ -142,6 +185,7 @@ class Report:
             later[combination.node].append(f"  then: {combination.rule}")
         entries = [[*layer.explain(), *later[layer.node]] for layer in self.layers]
         entries += [list(miss.explain()) for miss in self.misses]
+        entries += [list(race_lines(self.races, None))] * bool(self.races)
         blocks = ["\n".join(map(printable, entry)) for entry in entries]
         blocks = blocks or ["Nothing in the model resembles a sparse layer."]
         return "\n\n".join([*blocks, printable(f"Numerics: {self.numerics}")])
@@ -156,6 +200,7 @@ class Report:
             lines += ["Not fused", *(f"  {miss}" for miss in self.misses[:MAX_LISTED_MISSES])]
         if (more := len(self.misses) - MAX_LISTED_MISSES) > 0:
             lines.append(f"  and {more} more: see `cf-rewrite explain`")
+        lines += race_lines(self.races, MAX_LISTED_MISSES)
         lines.append(f"Nodes: {self.nodes_before} -> {self.nodes_after}")
         return "\n".join([*lines, printable(f"Numerics: {self.numerics}")])
 

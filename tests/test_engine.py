@@ -97,7 +97,8 @@ def test_a_deep_graph_needs_no_recursion():
 
 def test_an_old_opset_is_left_with_a_reason():
     g, feats, _ = s.start(opset=11)
-    assert "opset 11" in reasons(cf.optimize(g.model(g.Relu(feats))))
+    with pytest.warns(cf.OpsetWarning):
+        assert "opset 11" in reasons(cf.optimize(g.model(g.Relu(feats))))
 
 
 def test_a_staged_rule_that_matches_its_own_output_is_stopped():

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import warnings
 from pathlib import Path
 from typing import Any
 
 import companionforge_rewrite as cf
 from companionforge_rewrite.cli.progress import ProgressPrinter
-from companionforge_rewrite.errors import ModelError
+from companionforge_rewrite.errors import ModelError, OpsetWarning
 
 
 def _fuse(arguments: argparse.Namespace, target: Path | None, **checks: Any) -> cf.Report:
     from companionforge_rewrite.packs import load_pack
 
     rules = [*cf.builtin_rules(), *(rule for pack in arguments.rules for rule in load_pack(pack))]
-    return cf.optimize_file(
-        arguments.model,
-        target,
-        rules,
-        only=arguments.only,
-        skip=arguments.skip,
-        progress=ProgressPrinter(),
-        **checks,
-    )
+    with warnings.catch_warnings(action="ignore", category=OpsetWarning):  # the report says it
+        return cf.optimize_file(
+            arguments.model,
+            target,
+            rules,
+            only=arguments.only,
+            skip=arguments.skip,
+            progress=ProgressPrinter(),
+            **checks,
+        )
 
 
 def _optimize(arguments: argparse.Namespace) -> None:

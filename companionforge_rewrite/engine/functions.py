@@ -28,6 +28,8 @@ def inline(
         """Left to find free names itself, the inliner takes quadratic time."""
         if not is_wanted(function):
             return False
+        # ONNX lets a function import another version only if its ops are the same in both.
+        function.opset_imports.update(model.opset_imports)
         start = prefix(function)
         for node in function.all_nodes():
             parts: list[ir.Node | ir.Value] = [node, *(v for v in node.outputs if v.name)]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 from onnxscript.rewriter import MatchingTracer, RewriteRule
 
-from companionforge_rewrite import registry
+from companionforge_rewrite import files, registry
 from companionforge_rewrite.analysis.builder import PREDECESSOR
 from companionforge_rewrite.analysis.terms import term_scope
 from companionforge_rewrite.engine.bare import apply_bare_rules
@@ -24,6 +25,7 @@ from companionforge_rewrite.engine.stages import (
     run_stages,
 )
 from companionforge_rewrite.engine.working_copy import WorkingCopy
+from companionforge_rewrite.errors import OpsetWarning
 from companionforge_rewrite.graphs import all_nodes, check_wiring
 from companionforge_rewrite.report import Combination, Layer, Miss, Report
 
@@ -63,6 +65,7 @@ def run_rules(
         raise TypeError(f"expected an onnx_ir.Model, not {type(model).__name__}")
     check_wiring(model.graph)
     registry.check_model(model)
+    files.drop_alias(model)
     rules = list(rules)
     staged = [rule for rule in rules if isinstance(rule, StagedRule)]
     before = _count_nodes(model)
@@ -72,14 +75,16 @@ def run_rules(
     combined: list[Combination] = []
     staged = staged if tracer is None else []  # a tracer asks for no change
     if staged and (opset := model.opset_imports.get("", 0)) < MIN_OPSET:
-        reason = f"the model has opset {opset}"
-        misses.append(Miss("", "", "", "", reason, f"Export with opset {MIN_OPSET} or later."))
+        misses.append(Miss.of_opset(opset, MIN_OPSET))
+        warnings.warn(str(misses[-1]), OpsetWarning, stacklevel=4)
     elif staged:
         progress = progress or (lambda *_: None)
         inline_where_useful(model, lambda trial: _fuse(trial, staged, progress, lazy=True))
         fused, misses = _fuse(model, staged, progress, lazy=lazy)
         layers += fused
         combined = _combine(model, staged, progress, lazy=lazy)
+    if layers and model.opset_imports.get(registry.DOMAIN) == registry.UNSTATED_VERSION:
+        model.opset_imports[registry.DOMAIN] = registry.VERSION
     return Report(tuple(layers), tuple(misses), before, _count_nodes(model), tuple(combined))
 
 

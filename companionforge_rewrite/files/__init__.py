@@ -1,6 +1,7 @@
 """The one load and the one save. A failure at any point leaves every existing file as it was."""
 
-from companionforge_rewrite.files.converting import from_proto, to_proto
+from companionforge_rewrite.files.converting import from_proto, to_proto, was_mended
+from companionforge_rewrite.files.domains import drop_alias
 from companionforge_rewrite.files.formats import is_binary, parse
 from companionforge_rewrite.files.loading import check_apart, check_target, data_folder, load
 from companionforge_rewrite.files.saving import is_too_large_to_embed, save
@@ -21,6 +22,7 @@ __all__ = [
     "check_apart",
     "check_target",
     "data_folder",
+    "drop_alias",
     "external_tensors",
     "from_proto",
     "is_binary",
@@ -32,4 +34,5 @@ __all__ = [
     "save",
     "staged",
     "to_proto",
+    "was_mended",
 ]

@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from companionforge_rewrite import limits
 from companionforge_rewrite.errors import ModelError
-from companionforge_rewrite.files import stand_ins
+from companionforge_rewrite.files import domains, stand_ins
 from companionforge_rewrite.files.parts import Parts
 from companionforge_rewrite.files.tensors import replace_tensors
 from companionforge_rewrite.graphs import bodies, put_in_order
 
 _PLACE = ("offset", "length")
+_MENDED = "mended"
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
@@ -50,10 +51,17 @@ def from_parts(parts: Parts) -> ir.Model:
         raise ModelError(f"it is malformed: {cause}") from error
     if has_stand_ins:
         replace_tensors(model, lambda tensor, _: stand_ins.recognised(tensor))
+    domains.drop_alias(model)
+    model.meta[_MENDED] = domains.has_inner_alias(parts)
     limits.check_calls(model)
     for graph in bodies(model):
         put_in_order(graph)
     return model
+
+
+def was_mended(model: ir.Model) -> bool:
+    """Whether the load has changed something that onnxruntime may refuse as it was written."""
+    return bool(model.meta.get(_MENDED))
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

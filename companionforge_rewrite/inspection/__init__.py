@@ -3,6 +3,7 @@
 - `survey`: a copy of the model with each value's type and shape
 - `ranges`, `extents`, `memory`: how large its sizes may be, and the peak that follows
 - `findings`, `onnxruntime_target`, `tensorrt_target`: what a runtime cannot run
+- `races`: the scatters that onnxruntime gets wrong
 - `summary`, `text`: all that as data, and for a terminal
 - `listings`: our ops and rules
 """

@@ -33,7 +33,8 @@ def check(survey: Survey) -> Support:
     doubts, plugins = [], []
     for node in _in_turn(survey.graph):
         if node.domain == registry.DOMAIN:
-            plugins.append((node.op_type, node.domain, str(survey.opsets[node.domain]), _KERNELS))
+            op = registry.lookup(node.domain, node.op_type, survey.opsets[node.domain])
+            plugins.append((op.name, op.domain, str(op.since_version), _KERNELS))
         elif node.domain in prober.refused or is_standard(node, "Constant"):
             continue
         elif not prober.has_op(node):

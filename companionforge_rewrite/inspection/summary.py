@@ -18,11 +18,12 @@ from companionforge_rewrite import files, registry
 from companionforge_rewrite.analysis.terms import term_scope
 from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.graphs import all_nodes
-from companionforge_rewrite.inspection import memory, tensorrt_target, text
+from companionforge_rewrite.inspection import memory, races, tensorrt_target, text
 from companionforge_rewrite.inspection.extents import Extents
 from companionforge_rewrite.inspection.findings import Support
 from companionforge_rewrite.inspection.ranges import HUGE
 from companionforge_rewrite.inspection.survey import Survey, dim_name, node_name, op_name
+from companionforge_rewrite.report import Race
 from companionforge_rewrite.terminal import listed
 
 SCHEMA_VERSION = 1
@@ -86,6 +87,7 @@ class Inspection:
     unbound: tuple[str, ...]
     memory: memory.Memory | None
     target: Support | None
+    races: tuple[Race, ...]
 
     def to_json(self) -> str:
         return json.dumps({"version": SCHEMA_VERSION, **dataclasses.asdict(self)}, indent=2) + "\n"
@@ -138,6 +140,7 @@ def inspect(
             unbound=unbound,
             memory=None if unbound else memory.estimate(survey, extents),
             target=_support(survey, extents, target) if target else None,
+            races=races.find(survey),
         )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from companionforge_rewrite import registry
+from companionforge_rewrite import files, registry
 from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis.operators.inferred import MAX_SHOWN
 from companionforge_rewrite.analysis.operators.site import Tensor
@@ -29,13 +29,12 @@ class Survey:
     def __init__(self, model: ir.Model, dims: Mapping[str, int]) -> None:
         check_wiring(model.graph)
         self.original, self.model = model, model.clone()
+        files.drop_alias(self.model)
         if model.functions:
             _inline(self.model)
         self.graph, self.dims = self.model.graph, dims
-        self.opsets = {domain_of(d): version for d, version in self.graph.opset_imports.items()}
+        self.opsets = dict(self.graph.opset_imports)
         self.nodes = list(self.graph.all_nodes())
-        for node in self.nodes:
-            node.domain = domain_of(node.domain)
         registry.check_model(self.model)
         self.inputs = [value for value in self.graph.inputs if not value.is_initializer()]
         names = (name for value in self.inputs for name in self._open_dims(value) if name)
@@ -45,7 +44,6 @@ class Survey:
         self.declared: dict[ir.Value, ir.Shape | None] = {}  # as the model has them
         self.constants: set[ir.Value] = set()  # weights, and what a runtime folds into weights
         self.facts = Facts(self.graph)
-        self.facts.opsets = self.opsets
         self._learn(self.graph, {})
 
     def _open_dims(self, value: ir.Value) -> Iterator[str | None]:
@@ -156,8 +154,6 @@ def _inline(model: ir.Model) -> None:
     """Put each function's nodes in place of its calls, named as in `function#call/node`."""
     calls: Counter[ir.Function] = Counter()
     for function in model.functions.values():
-        # ONNX lets a function import another version only if its ops are the same in both.
-        function.opset_imports.update(model.opset_imports)
         for node in function.all_nodes():
             node.metadata_props[_FUNCTION], node.name = function.name, node_name(node)
 
@@ -198,10 +194,6 @@ def _is_readable(tensor: ir.TensorProtocol) -> bool:
     return tensor.size <= most and not is_absent
 
 
-def domain_of(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 def is_standard(node: ir.Node, *op_types: str) -> bool:
     return not node.domain and node.op_type in op_types
 
@@ -211,7 +203,7 @@ def dim_name(dim: int | ir.SymbolicDim) -> str | None:
 
 
 def op_name(node: ir.Node) -> str:
-    return f"{node.domain}::{node.op_type}" if domain_of(node.domain) else node.op_type
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
 def node_name(node: ir.Node) -> str:

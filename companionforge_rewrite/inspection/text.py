@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from companionforge_rewrite.engine.run import MIN_OPSET
+from companionforge_rewrite.report import Miss, race_lines
 from companionforge_rewrite.terminal import columns, counted, listed, printable
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ def in_units(count: int) -> str:
 def render(found: Inspection, full: bool) -> str:
     most = None if full else MAX_LISTED
     blocks = [_contents(found, most), _memory(found, most)]
+    blocks += [race_lines(found.races, most)] if found.races else []
     blocks += [_support(found.target, most)] if found.target else []
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
 
@@ -51,6 +54,8 @@ def _contents(found: Inspection, most: int | None) -> Iterator[str]:
     opsets = ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())
     yield f"IR version {found.ir_version}" + f", from {found.producer}" * bool(found.producer)
     yield f"Opsets: {opsets}"
+    if (opset := found.opsets.get("ai.onnx", MIN_OPSET)) < MIN_OPSET:
+        yield f"  {Miss.of_opset(opset, MIN_OPSET)}"
     required = sum(not port.has_default for port in found.inputs)
     yield from ("Inputs", *_cut(_ports(found.inputs), most and most + required))
     yield from ("Outputs", *_ports(found.outputs))

@@ -1,6 +1,6 @@
 """The op contract. Schemas, inference, validation and builders all come from these declarations."""
 
-from companionforge_rewrite.registry.catalogue import OPS, check_import, lookup
+from companionforge_rewrite.registry.catalogue import OPS, UNSTATED_VERSION, check_import, lookup
 from companionforge_rewrite.registry.limits import limits_of
 from companionforge_rewrite.registry.nodes import build_node, check_model, form_of, infer_node
 from companionforge_rewrite.registry.schemas import register_schemas
@@ -27,6 +27,7 @@ __all__ = [
     "OPS",
     "PLUGIN_ATTRIBUTES",
     "PLUGIN_NAMESPACE",
+    "UNSTATED_VERSION",
     "VERSION",
     "Attribute",
     "Form",

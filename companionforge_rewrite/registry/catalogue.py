@@ -22,10 +22,13 @@ OPS = (
     MESH_TOPOLOGY_EXTRACT,
 )
 
+# On saving a model, onnxruntime gives this version to each custom domain that it did not import.
+UNSTATED_VERSION = 1000
+
 
 def check_import(version: int, newest: int = VERSION) -> None:
     """Refuse a model from a later release, whose ops may mean something else."""
-    if version > newest:
+    if version > newest and version != UNSTATED_VERSION:
         raise ContractError(
             f"the model imports {DOMAIN} version {version}, but this release knows up to "
             f"version {newest}: upgrade companionforge-rewrite"
@@ -34,6 +37,7 @@ def check_import(version: int, newest: int = VERSION) -> None:
 
 def lookup(domain: str, op_type: str, version: int = VERSION, ops: Iterable[Op] = OPS) -> Op:
     """Return the newest version of an op that is not above the model's import."""
+    version = 1 if version == UNSTATED_VERSION else version
     in_domain = [op for op in ops if op.domain == domain]
     if in_domain:
         check_import(version, max(op.since_version for op in in_domain))

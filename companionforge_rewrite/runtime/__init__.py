@@ -77,7 +77,8 @@ def create_session(
     """Check a model's `com.companionforge` nodes, and open it with our kernels registered.
 
     The other arguments are those of `onnxruntime.InferenceSession`. A bad node raises
-    `ContractError` here, and input past a node's limits raises `InputError` from `run`.
+    `ContractError` here, and input past a node's limits raises `InputError` from `run`. A
+    ScatterND with a reduction is opened in a spelling that onnxruntime's threads cannot race on.
     """
     import onnxruntime
 
@@ -85,4 +86,4 @@ def create_session(
 
     options = onnxruntime.SessionOptions() if sess_options is None else sess_options
     register_kernels(options, backend)
-    return Session(model_or_path, options, providers, **kwargs)
+    return Session(model_or_path, _node_class(backend), options, providers, **kwargs)

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,19 +23,20 @@ Bind = Callable[[Host, registry.Op, Pointer], BoundNode]
 
 _symbols = ffi.dlopen(_shim.__file__)
 _lock = threading.Lock()
-_REGISTERED = "companionforge.backend"  # an entry of the session options
+# By identity, as the copy that a session hands out keeps the options' entries but not their ops.
+_registered = weakref.WeakKeyDictionary[onnxruntime.SessionOptions, Bind]()
 
 
 def register(options: onnxruntime.SessionOptions, bind: Bind) -> None:
     with _lock:
-        with contextlib.suppress(RuntimeError):  # there is no such entry
-            if options.get_session_config_entry(_REGISTERED) != bind.__name__:
+        if options in _registered:
+            if _registered[options] is not bind:
                 raise ValueError("these session options have another back end: make new ones")
             return  # onnxruntime refuses a domain that is added twice
         options.register_custom_ops_library(_shim.__file__)
         host, domain = _domain(registry.OPS, bind)
         host.check(host.api.AddCustomOpDomain(_symbols.session_options, domain))
-        options.add_session_config_entry(_REGISTERED, bind.__name__)
+        _registered[options] = bind
 
 
 def _retain(instance: object) -> None:

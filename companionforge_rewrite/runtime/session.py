@@ -12,8 +12,8 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from companionforge_rewrite import assertions, files, registry
-from companionforge_rewrite.runtime import failures
+from companionforge_rewrite import assertions, files, registry, scatters
+from companionforge_rewrite.runtime import binding, failures
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
@@ -35,37 +35,55 @@ def _with_our_errors(method: Callable[..., Any]) -> Callable[..., Any]:
 
 class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
     @_with_our_errors
-    def __init__(self, source: Source, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, source: Source, bind: binding.Bind, *args: Any, **kwargs: Any) -> None:
+        self._bind = bind
         model = _checked(source)
-        if isinstance(source, str | os.PathLike) and not files.is_binary(Path(source)):
-            source = model  # onnxruntime reads none of the text formats
-        elif source is not model and _embedded_bytes(model) > _WORTH_COLLECTING:
-            del model
+        is_changed = scatters.respell(model) or files.was_mended(model)
+        if isinstance(source, bytes | onnx.ModelProto):
+            # The session's options say where its external weights are, if it has any.
+            source = files.to_proto(model) if is_changed else source
+        elif is_changed or isinstance(source, ir.Model) or not files.is_binary(Path(source)):
+            source = self._stored(model) if _needs_files(model) else files.to_proto(model)
+        is_large = _embedded_bytes(model) > _WORTH_COLLECTING
+        del model
+        if is_large:
             gc.collect()  # a graph is cyclic, and would keep its copy of the weights
-        if isinstance(source, ir.Model) and _needs_files(source):
-            self._folder = tempfile.TemporaryDirectory()  # onnxruntime maps the weights from it
-            path = Path(self._folder.name, "model.onnx")
-            files.save(source.clone(), path, external=True)
-            source = path
-        if isinstance(source, ir.Model):
-            source = files.to_proto(source)
         if isinstance(source, onnx.ModelProto):
             source = source.SerializeToString()
         with failures.raising_postponed():
             super().__init__(source, *args, **kwargs)
 
+    def _stored(self, model: ir.Model) -> Path:
+        self._folder = tempfile.TemporaryDirectory()  # onnxruntime maps the weights from it
+        path = Path(self._folder.name, "model.onnx")
+        files.save(model, path, external=True)
+        return path
+
+    def get_session_options(self) -> onnxruntime.SessionOptions:
+        """The session's options, with our kernels, which onnxruntime's copy of them lacks."""
+        options = super().get_session_options()
+        binding.register(options, self._bind)
+        return options
+
+    set_providers = _with_our_errors(
+        failures.raising_postponed()(onnxruntime.InferenceSession.set_providers)
+    )
     run = _with_our_errors(onnxruntime.InferenceSession.run)
     run_with_iobinding = _with_our_errors(onnxruntime.InferenceSession.run_with_iobinding)
     run_with_ort_values = _with_our_errors(onnxruntime.InferenceSession.run_with_ort_values)
 
 
 def _checked(source: Source) -> ir.Model:
+    """A model of our own, which may be changed."""
     if isinstance(source, str | os.PathLike):
         return files.load(Path(source), registry.check_model)
-    if not isinstance(source, ir.Model):
-        source = files.from_proto(files.parse(source) if isinstance(source, bytes) else source)
-    registry.check_model(source)
-    return source
+    if isinstance(source, ir.Model):
+        model = source.clone()
+        files.drop_alias(model)
+    else:
+        model = files.from_proto(files.parse(source) if isinstance(source, bytes) else source)
+    registry.check_model(model)
+    return model
 
 
 def _embedded_bytes(model: ir.Model) -> int:

@@ -105,7 +105,8 @@ class Model(Generic[AnyRunner]):
             return self.runner.run(*self.part(wanted, given))
 
     def whole(self) -> Program:
-        if files.is_binary(self.path):  # onnxruntime reads none of the text formats
+        # onnxruntime reads none of the text formats.
+        if files.is_binary(self.path) and not files.was_mended(self.ir):
             return self._program(str(self.path))
         return self._program(files.to_proto(self.ir).SerializeToString())
 

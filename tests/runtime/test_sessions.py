@@ -103,6 +103,20 @@ class TestOpening:
             session = create_session(model_of([conv_node()]), options, ["CPUExecutionProvider"])
             assert_close(session.run(None, FEED)[0], convolved())
 
+    @pytest.mark.parametrize("opener", [our_session, own_session])
+    def test_the_options_of_a_session_serve_another(self, opener):
+        model = model_of([conv_node()])
+        first = opener(model)
+        sessions = [create_session(model, first.get_session_options())]
+        first.set_providers(["CPUExecutionProvider"])
+        options = first.get_session_options()
+        if opener is own_session:
+            register_kernels(options)
+        sessions += [first, ort.InferenceSession(model.SerializeToString(), options)]
+        for session in sessions:
+            assert session.get_session_options().intra_op_num_threads == 3
+            assert_close(session.run(None, FEED)[0], convolved())
+
     def test_an_unknown_op_is_named(self, tmp_path):
         model, path = model_of([conv_node()]), tmp_path / "model.onnx"
         model.graph.node[0].op_type = "SparseMagic"
