@@ -86,7 +86,8 @@ class Miss:
 
     @classmethod
     def of_opset(cls, opset: int, least: int) -> Miss:
-        reason = f"the model has opset {opset}, and nothing is fused below opset {least}"
+        has = f"opset {opset}" if opset else "no standard opset"
+        reason = f"the model has {has}, and nothing is fused below opset {least}"
         convert = f"onnx.version_converter.convert_version(model, {least})"
         return cls("", "", "", "", reason, f"Export it with a later one, or use {convert}.")
 

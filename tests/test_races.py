@@ -57,6 +57,9 @@ REPEATING = {
     "constants": lambda g, x: g.constant([[0, 1], [1, 0], [0, 1]]),
     "constants of both signs": lambda g, x: g.constant([[49], [-1]]),
     "a range through zero": lambda g, x: column(g, g.Sub(row_numbers(g, x), 3)),
+    "a range that may be broadcast": lambda g, x: column(
+        g, g.Expand(row_numbers(g, x), g.Shape(g.input("other", INT64, ["m"])))
+    ),
     "a halved range": lambda g, x: column(g, g.Div(row_numbers(g, x), 2)),
     "one column of a mask": lambda g, x: g.Slice(kept(g, x), [0], [1], [1]),
     "the best of all rows": lambda g, x: column(g, best(g, x)),
@@ -93,6 +96,13 @@ def test_what_cannot_fuse_is_left_and_named(dtype, reduction, place):
     assert "ScatterElements" in race.advice
     for text in (str(report), report.explain(), str(found)):
         assert all(part in text for part in (race.node, race.reason, race.advice))
+
+
+def test_a_scatter_that_no_output_needs_is_not_named():
+    g = Graph()
+    values = declare(g, operands())
+    g.ScatterND(*values, reduction="add")
+    assert not cf.inspect(g.model(g.Relu(values[0]))).races
 
 
 def test_a_scatter_with_no_reduction_is_not_named():

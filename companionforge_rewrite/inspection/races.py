@@ -7,16 +7,17 @@ import onnx_ir as ir
 from companionforge_rewrite import scatters
 from companionforge_rewrite.analysis.repeats import may_repeat
 from companionforge_rewrite.analysis.terms import term_scope
-from companionforge_rewrite.graphs import all_nodes
+from companionforge_rewrite.graphs import all_nodes, needed_nodes
 from companionforge_rewrite.inspection.survey import Survey, function_of, node_name
 from companionforge_rewrite.report import Race
 
 
 def find(survey: Survey) -> tuple[Race, ...]:
+    needed = needed_nodes(survey.graph)
     return tuple(
         Race.of(node_name(node), function_of(node), node)
         for node in filter(scatters.reduces, survey.nodes)
-        if (indices := node.inputs[1]) is not None and may_repeat(survey.facts, indices)
+        if node in needed and (indices := node.inputs[1]) and may_repeat(survey.facts, indices)
     )
 
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from companionforge_rewrite import assertions, files, registry, scatters
+from companionforge_rewrite.graphs import all_nodes
 from companionforge_rewrite.runtime import binding, failures
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
@@ -56,7 +57,7 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
     def _stored(self, model: ir.Model) -> Path:
         self._folder = tempfile.TemporaryDirectory()  # onnxruntime maps the weights from it
         path = Path(self._folder.name, "model.onnx")
-        files.save(model, path, external=True)
+        files.save(model.clone(), path, external=True)
         return path
 
     def get_session_options(self) -> onnxruntime.SessionOptions:
@@ -74,16 +75,16 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
 
 
 def _checked(source: Source) -> ir.Model:
-    """A model of our own, which may be changed."""
+    """The model, or a copy if it is the caller's and has to be changed."""
     if isinstance(source, str | os.PathLike):
         return files.load(Path(source), registry.check_model)
-    if isinstance(source, ir.Model):
-        model = source.clone()
-        files.drop_alias(model)
-    else:
-        model = files.from_proto(files.parse(source) if isinstance(source, bytes) else source)
-    registry.check_model(model)
-    return model
+    if not isinstance(source, ir.Model):
+        source = files.from_proto(files.parse(source) if isinstance(source, bytes) else source)
+    elif source.functions or any(map(scatters.reduces, all_nodes(source))):
+        source = source.clone()
+        files.drop_alias(source)
+    registry.check_model(source)
+    return source
 
 
 def _embedded_bytes(model: ir.Model) -> int:

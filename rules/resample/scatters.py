@@ -131,8 +131,13 @@ def scatter_of_rows(op: Any, out: ir.Value) -> ir.Value | None:
     assert node is not None
     data, indices, updates = node.inputs
     reduction = node.attributes.get_string("reduction", "none")
-    if not (data and indices and updates) or reduction not in _JOINS or data.dtype not in FLOATS:
+    if not (data and indices and updates) or reduction not in _JOINS:
         return None
+    dtypes = {value.dtype for value in (data, updates, out) if value.dtype}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()) not in FLOATS:
+        return None
+    for value in (data, updates):  # one may come from an operator that nothing describes
+        value.dtype = dtype
     glue, found = Glue(facts, data, updates), None
     if node.op_type == "ScatterElements":
         axis = node.attributes.get_int("axis", 0)

@@ -138,6 +138,15 @@ def test_a_chain_of_scatters_that_is_sliced():
     assert not cf.optimize(fused).changed
 
 
+def test_a_base_of_unknown_type():
+    feed, g = operands(), Graph()
+    g.graph.opset_imports["com.microsoft"] = 1
+    data, *others = declare(g, feed)
+    out = g.ScatterND(g.FastGelu(data, domain="com.microsoft"), *others, reduction="max")
+    out.type, out.shape = data.type, data.shape
+    assert forms(fuse(g.model(out), [feed])[1]) == ["indexed"]
+
+
 def test_half_precision():
     feed = operands(grid=(4, 3), dtype=np.float16)
     assert_scatters(fused_session(model_of(feed, "min")), feed, "min")
