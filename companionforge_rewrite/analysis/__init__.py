@@ -3,6 +3,7 @@
 - `facts`: each value's dtype, shape and constant contents, and any element as a formula
 - `terms`, `algebra`, `logic`, `transform`, `evaluate`: those formulas
 - `views`: seeing through layout
+- `repeats`: whether the indices of a scatter are distinct
 - `glue`: formulas back into nodes
 """
 

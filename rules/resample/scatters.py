@@ -58,7 +58,7 @@ def _of_scatter_nd(glue: Glue, data: ir.Value, indices: ir.Value, updates: ir.Va
             parents = glue.adopt(glue.node("GatherND", grid, indices), listed[:-1])
         return _rows(glue, updates, parents, shape, depth)
     table = as_table(glue.node, data, indices, updates)
-    count, width = (facts.sizes.counted((table.rows, axis), None, least=0) for axis in (0, 1))
+    count, width = (facts.sizes.counted((table.rows, axis), None) for axis in (0, 1))
     table.rows.type, table.parents.dtype = data.type, ir.DataType.INT64
     cells = facts.sizes.of(t.Load(glue.adopt(table.cells, ()), ()))
     return _Rows(glue.adopt(table.rows, (count, width)), glue.adopt(table.parents, (count,)), cells)
