@@ -39,6 +39,7 @@ __all__ = [
 Tensor = ir.Value | ir.TensorProtocol | npt.ArrayLike
 Reduction = Literal["sum", "mean", "mean_with_self", "max"]
 Activation = Literal["none", "relu", "leaky_relu", "sigmoid", "silu"]
+Repeats = Literal["error", "first", "last", "equal", "sum"]
 Ints = Sequence[int]
 
 
@@ -101,6 +102,8 @@ def sparse_conv3d(
     reads: Literal["parents", "children"] | None = None,
     factor: Ints | None = None,
     children: Ints | None = None,
+    repeats: Repeats | None = None,
+    own_taps: Ints | None = None,
     activation: Activation | None = None,
     slope: float | None = None,
     residual: Tensor | None = None,
@@ -119,6 +122,7 @@ def sparse_conv3d(
     - those and `fine_coords` and `stride`, for an inverse convolution;
     - those and `reads`, with `factor` and `children`, after a subdivision.
 
+    `repeats` and `own_taps` say what keys or coords give where they are repeated.
     A `residual` is added before the `activation`, unless `add_residual` says otherwise.
     """
     if residual is not None:
@@ -138,8 +142,10 @@ def strided_conv3d(
     dilation: Ints | None = None,
     padding: Ints | None = None,
     sort_order: Ints | None = None,
+    batch_limits: Ints | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
+    repeats: Repeats | None = None,
     activation: Activation | None = None,
     slope: float | None = None,
     name: str | None = None,
@@ -157,6 +163,7 @@ def sparse_window_attention(
     groups: Tensor | None = None,
     last_digit: Literal["window", "slot"] | None = None,
     max_window: int | None = None,
+    repeats: Repeats | None = None,
     coords: Tensor | None = None,
     batch_column: int | None = None,
     window: Ints | None = None,
@@ -200,6 +207,7 @@ def strided_pool(
     dilation: Ints | None = None,
     padding: Ints | None = None,
     sort_order: Ints | None = None,
+    batch_limits: Ints | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
     name: str | None = None,
@@ -232,6 +240,7 @@ def sparse_upsample(
     orphans: Literal["zero", "first", "last"] | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
+    repeats: Repeats | None = None,
     name: str | None = None,
 ) -> ir.Value:
     """Copy rows to their children, by `parents` or by looking up `fine_coords` in `coords`."""
@@ -267,6 +276,8 @@ def dual_grid_mesh(
     batch_column: int | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
+    repeats: Repeats | None = None,
+    own_taps: Ints | None = None,
     splits: Ints | None = None,
     split_count: int | None = None,
     order: Literal["voxel", "edge"] | None = None,
@@ -293,6 +304,7 @@ def dual_marching_mesh(
     touches: Tensor,
     strides: Tensor,
     *,
+    repeats: Repeats | None = None,
     name: str | None = None,
 ) -> Patches:
     """A MeshTopologyExtract that does dual marching cubes round the corners that are inside."""

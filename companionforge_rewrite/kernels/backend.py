@@ -22,6 +22,7 @@ Triple = tuple[int, ...]
 NO_FAULT = -1
 MISSING = -1  # in place of a row
 MAX_ROWS = 2**29 - 1  # the CPU's pages are numbered in 32 bits, and a row can open four
+RUN = 128  # the terms that are summed in float32, before float64 takes over. More would drift
 
 
 class Search(NamedTuple):
@@ -35,6 +36,7 @@ class Search(NamedTuple):
     steps: Tensor
     period: int = 0  # a negative sum of keys counts back from this
     batch_column: int = -1
+    last_wins: bool = False  # of the rows that share a key. Otherwise the first does
 
 
 class Groups(NamedTuple):
@@ -97,7 +99,7 @@ class Backend(Protocol):
         """
 
     def find(self, call: Call[Any], search: Search, table: Tensor, /) -> int:
-        """Fill `table` with the row that each tap finds, or MISSING. A repeat is at fault."""
+        """Fill `table` with the row that each tap finds, or MISSING. Return the first repeat."""
 
     def parents_of(self, coords: Tensor, factors: Tensor, offsets: Tensor, /) -> tuple[Tensor, int]:
         """The voxels that `subdivide` makes `coords` from. A row that it does not is at fault."""
@@ -131,7 +133,7 @@ class Backend(Protocol):
         """
 
     def convolve_search(self, call: Call[Any], search: Search, table: Tensor | None, /) -> int:
-        """Fill `table` too, if one is given. A repeated key is at fault."""
+        """Fill `table` too, if one is given. At a repeated key, stop and return its row."""
 
     def convolve_parents(self, call: Call[Any], table: Tensor, family: Family, /) -> None:
         """For each child, given its parent's features and the parents' table from `find`."""
@@ -154,7 +156,10 @@ class Backend(Protocol):
 
     # Resampling
 
-    def reduce(self, call: Call[Any], groups: Groups, /) -> None: ...
+    def reduce(
+        self, call: Call[Any], groups: Groups, output: Tensor, reduction: str, empty: float, /
+    ) -> None:
+        """Reduce the features into `output`, which has their dtype or float32."""
 
     def number_members(self, groups: Groups, labels: Tensor, /) -> None:
         """Set `labels` to each row's last group, or to MISSING."""

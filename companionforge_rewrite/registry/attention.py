@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from companionforge_rewrite.errors import ContractError
 from companionforge_rewrite.registry.coords import BATCH_COLUMN, COORDS, check_columns
+from companionforge_rewrite.registry.repeats import repeats
 from companionforge_rewrite.registry.spec import (
     FLOATS,
     INT64,
@@ -95,7 +96,7 @@ _KEYED = Form(
             "last_digit",
             ir.AttributeType.STRING,
             "With `slot`, the last column of `groups` is no part of the window but the row's "
-            "place in it, and two rows in one place are an error.",
+            "place in it. That and the window are the row's key, and rows with one key count once.",
             default="window",
             choices=("window", "slot"),
         ),
@@ -105,6 +106,7 @@ _KEYED = Form(
             "More rows in a window than this are an error. It records the original's padding.",
             minimum=0,
         ),
+        repeats("equal"),
     ),
     (_check_scores, _check_slot),
 )

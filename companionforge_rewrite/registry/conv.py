@@ -15,6 +15,7 @@ from companionforge_rewrite.registry.coords import (
     limits,
 )
 from companionforge_rewrite.registry.keys import KEY_ATTRIBUTES, MAX_ROWS, key_inputs
+from companionforge_rewrite.registry.repeats import ONE_ROW, repeats, with_own_taps
 from companionforge_rewrite.registry.spec import (
     FLOATS,
     INT64,
@@ -61,6 +62,7 @@ _ACTIVATION = (
     ),
     Attribute("slope", ir.AttributeType.FLOAT, "Of `leaky_relu`, below zero.", default=0.01),
 )
+_REPEATS = repeats(*ONE_ROW, "sum")
 _ADD_RESIDUAL = Attribute(
     "add_residual",
     ir.AttributeType.STRING,
@@ -160,7 +162,7 @@ _KEYED = Form(
     "Tap `t` of output row `m` reads the row whose key is `queries[m] + steps[t]`.",
     (*_LAYER, *key_inputs("out_rows")),
     _output("out_rows"),
-    KEY_ATTRIBUTES,
+    (*KEY_ATTRIBUTES, _REPEATS),
     (_check_taps,),
 )
 
@@ -169,22 +171,22 @@ _SEARCHED = Form(
     "Tap `t` of output row `m` reads the row whose key is `queries[m, t]`, if it is wanted.",
     (
         *_LAYER,
-        Operand("keys", INT64, ("rows",), "Each row's key. A repeated one is an error."),
+        Operand("keys", INT64, ("rows",), "Each row's key."),
         Operand("queries", INT64, ("out_rows", "taps"), "The key that each tap looks for."),
         Operand("wanted", INTEGERS, ("out_rows", "taps"), "0 for a tap that finds nothing."),
     ),
     _output("out_rows"),
-    (MAX_ROWS,),
+    (MAX_ROWS, _REPEATS),
     (_check_taps,),
 )
 
 _COORDINATE = Form(
     "coordinate",
     "Submanifold: tap `(t0, t1, t2)` of a voxel reads the voxel of the same batch item at "
-    "`position + t * dilation - padding`. A repeated voxel is an error.",
+    "`position + t * dilation - padding`.",
     (*_LAYER, COORDS),
     _output("rows"),
-    (*GEOMETRY, *limits()),
+    (*GEOMETRY, *limits(), _REPEATS),
     (check_columns, check_limits),
 )
 
@@ -215,26 +217,27 @@ _SUBDIVIDED = Form(
             choices=("parents", "children"),
         ),
         *limits(),
+        _REPEATS,
     ),
     (check_columns, check_limits, check_children, _check_whole, _check_families),
 )
 
 _STRIDED = Form(
     "strided",
-    f"{SITES_DOC} A repeated voxel is an error.",
+    SITES_DOC,
     (*_LAYER, COORDS, OUT_SHAPE),
     (*_output("out_rows"), SITES, SITE_COUNT),
-    SITES_ATTRIBUTES,
+    (*SITES_ATTRIBUTES, _REPEATS),
     SITES_CHECKS,
 )
 
 _INVERSE = Form(
     "inverse",
     "The transpose of `strided`: tap `t` of a fine voxel reads the site of `coords` for which "
-    "`site * stride + t * dilation - padding` is that voxel. A repeated site is an error.",
+    "`site * stride + t * dilation - padding` is that voxel.",
     (*_LAYER, COORDS, FINE_COORDS),
     _output("out_rows"),
-    (*GEOMETRY, STRIDE, *limits("`fine_coords`")),
+    (*GEOMETRY, STRIDE, *limits("`fine_coords`"), _REPEATS),
     (check_columns, check_limits),
 )
 
@@ -248,8 +251,10 @@ SPARSE_CONV3D = Op(
         for form in (
             _with_residual(_INDEXED),
             _PAIRS,
-            *(_with_residual(_with_table(form)) for form in (_KEYED, _SEARCHED, _COORDINATE)),
-            _with_residual(_SUBDIVIDED),
+            _with_residual(_with_table(with_own_taps(_KEYED))),
+            _with_residual(_with_table(_SEARCHED)),
+            _with_residual(_with_table(with_own_taps(_COORDINATE))),
+            _with_residual(with_own_taps(_SUBDIVIDED)),
             _STRIDED,
             _with_residual(_with_table(_INVERSE)),
         )

@@ -12,8 +12,7 @@ def key_inputs(query_rows: str) -> tuple[Operand, ...]:
             INT64,
             ("rows", "digits"),
             "Each row's cell in `grid`, as ScatterND takes it: a negative digit counts from the "
-            "end, and one outside the grid is an error. The key is the cell's row-major number. "
-            "A repeated key is an error.",
+            "end, and one outside the grid is an error. The key is the cell's row-major number.",
         ),
         Operand("queries", INT64, (query_rows,), "The key that each search starts from."),
         Operand("steps", INT64, ("taps",), "What each tap adds to it, wrapping as int64 does."),

@@ -11,6 +11,7 @@ from companionforge_rewrite.registry.coords import (
     limits,
 )
 from companionforge_rewrite.registry.keys import KEY_ATTRIBUTES, key_inputs
+from companionforge_rewrite.registry.repeats import ONE_ROW, repeats, with_own_taps
 from companionforge_rewrite.registry.spec import (
     INT64,
     INTEGERS,
@@ -59,6 +60,7 @@ _SPLITS = (
         choices=("voxel", "edge"),
     ),
 )
+_REPEATS = repeats(*ONE_ROW)
 _DUAL = (
     "Dual grid, as in TRELLIS.2 and surface nets: a flagged edge makes a quad if all four voxels "
     "of its ring exist. "
@@ -104,14 +106,14 @@ _DUAL_KEYED = Form(
     "flagged edges are looked up.",
     (_FLAGS, *key_inputs("rows")),
     _QUADS,
-    (*_SPLITS, *KEY_ATTRIBUTES),
+    (*_SPLITS, *KEY_ATTRIBUTES, _REPEATS),
     (_check_quads,),
     _corners,
 )
 
 _DUAL_COORDINATE = Form(
     "dual_coordinate",
-    _DUAL + "The rings lie at fixed offsets. A repeated voxel is an error.",
+    _DUAL + "The rings lie at fixed offsets.",
     (_FLAGS, COORDS),
     _QUADS,
     (
@@ -124,6 +126,7 @@ _DUAL_COORDINATE = Form(
         ),
         BATCH_COLUMN,
         *limits(),
+        _REPEATS,
     ),
     (_check_quads, check_columns, check_limits),
     _corners,
@@ -171,7 +174,7 @@ _DUAL_MARCHING = Form(
     "exists and is inside. The surface cuts a cell in patches, by the tables of `cube_cases.py`, "
     "and each patch is a vertex. Vertices are sorted by their cell's key, and then by patch. Each "
     "cut edge whose four cells exist makes a quad, which faces outwards. Quads are sorted by the "
-    "cell at whose corner 0 their edge starts, and then by axis. A repeated key is an error.",
+    "cell at whose corner 0 their edge starts, and then by axis.",
     (
         Operand("cell_keys", INT64, ("rows",), "The cells that have weights."),
         Operand("corner_keys", INT64, ("corners",), "The corners that exist."),
@@ -202,7 +205,7 @@ _DUAL_MARCHING = Form(
         size_of("quads", "6 times corners"),
         size_of("vertices", "32 times corners"),
     ),
-    (),
+    (_REPEATS,),
     (_check_cube,),
     lambda *_: _CUBE,
 )
@@ -212,5 +215,11 @@ MESH_TOPOLOGY_EXTRACT = Op(
     since_version=1,
     doc="Finds a mesh's faces. Vertex positions are left to the graph, which computes them from "
     "each voxel, or from each vertex's cell and edge.",
-    forms=(_DUAL_INDEXED, _DUAL_KEYED, _DUAL_COORDINATE, _CASE_TABLE, _DUAL_MARCHING),
+    forms=(
+        _DUAL_INDEXED,
+        with_own_taps(_DUAL_KEYED),
+        with_own_taps(_DUAL_COORDINATE),
+        _CASE_TABLE,
+        _DUAL_MARCHING,
+    ),
 )

@@ -12,6 +12,7 @@ from companionforge_rewrite.registry.coords import (
     check_limits,
     limits,
 )
+from companionforge_rewrite.registry.repeats import ONE_ROW, repeats
 from companionforge_rewrite.registry.spec import (
     FLOATS,
     INT64,
@@ -129,7 +130,7 @@ SPARSE_UPSAMPLE = Op(
         Form(
             "coordinate",
             "The parent is the voxel of `coords` at `floor(position / factor)` in the same batch "
-            "item. A repeated voxel in `coords` is an error.",
+            "item.",
             (_FEATURES, COORDS, FINE_COORDS),
             (_OUTPUT,),
             (
@@ -143,6 +144,7 @@ SPARSE_UPSAMPLE = Op(
                     choices=("zero", "first", "last"),
                 ),
                 *limits("`coords` and of the parents looked for"),
+                repeats(*ONE_ROW),
             ),
             (check_columns, check_limits),
         ),

@@ -68,5 +68,12 @@ SITES_ATTRIBUTES = (
         "The columns by which sites are sorted, the slowest first. Omitted: left to right.",
     ),
     *limits(),
+    Attribute(
+        "batch_limits",
+        ir.AttributeType.INTS,
+        "The least and the greatest batch item of a site; any other is an error. It records "
+        "where the original's keys overflow. Omitted: no limit.",
+        length=2,
+    ),
 )
 SITES_CHECKS = (check_columns, check_limits, _check_order, _check_axes)

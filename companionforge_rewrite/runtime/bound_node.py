@@ -36,14 +36,23 @@ class BoundNode(abc.ABC):
             raise ContractError(f"{node.label}: it has {outputs} outputs, not {wanted}")
 
     def compute(self, context: int) -> None:
-        def allocate(index: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-            return np.ndarray(shape, dtype, _shim.output(context, index, shape))
-
         inputs = []
         for index in self._indices:
             shape, dtype, memory = _shim.input(context, index)
             inputs.append(np.frombuffer(memory, _DTYPES[dtype]).reshape(shape))
+        # A caller may bind one buffer as input and output. It is then written last, from a copy.
+        deferred: dict[int, tuple[Array, Array]] = {}
+
+        def allocate(index: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+            output: Array = np.ndarray(shape, dtype, _shim.output(context, index, shape))
+            for array in inputs:
+                if np.may_share_memory(output, array):
+                    return deferred.setdefault(index, (output, np.empty_like(output)))[1]
+            return output
+
         self.run(inputs, allocate, context)
+        for output, result in deferred.values():
+            output[()] = result
 
     @abc.abstractmethod
     def run(self, inputs: Sequence[Array], allocate: Allocate, context: int) -> None:

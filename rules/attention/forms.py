@@ -75,4 +75,5 @@ def keyed(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) -> ir.V
         groups=keys,
         max_window=groups.max_window,
         last_digit="window" if groups.slot is None else "slot",
+        repeats=None if groups.slot is None else "equal",
     )

@@ -26,10 +26,16 @@ def _search_of(facts: Facts, layer: Fused, own_attributes: Iterable[str]) -> Has
     return layer.node.graph, layer.form, *((v.dtype, contents(v)) for v in indices), *attributes
 
 
+def _merges_rows(layer: Fused) -> bool:
+    """Whether it makes one row of several with one key, which its indices cannot tell another."""
+    repeats = layer.attributes.get("repeats")
+    return repeats == "sum" or (repeats == "equal" and layer.attributes.get("last_digit") == "slot")
+
+
 def _shared(out: ir.Value, switch: str, name: str, *more: Hashable) -> ir.Value | None:
     """`switch` makes a node give its result, which the indexed form takes as the input `name`."""
     layer, facts = Fused(producer(out)), Facts.of(out)
-    if switch not in layer.attributes:
+    if switch not in layer.attributes or _merges_rows(layer):
         return None
     indexed = registry.lookup(layer.node.domain, layer.node.op_type).form("indexed")
     search = _search_of(facts, layer, [switch, *(a.name for a in indexed.attributes)])

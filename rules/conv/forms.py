@@ -15,6 +15,7 @@ from ..lookup.coords import on_some_coords
 from ..lookup.grid import limits
 from ..lookup.keys import key_arguments, searches_of
 from ..lookup.offsets import grid_and_probes, prove_offsets, taps_of
+from ..lookup.probes import repeats_in
 from ..lookup.strides import striding_of
 from .fusing import by_tap, checked_neighbours, rows_with_keys, tap_sum_pattern
 from .kernel import Kernel, kernel_weight
@@ -50,6 +51,8 @@ def coordinate(
         coords=coords,
         **kernel.attributes,
         **limits(proof.box),
+        repeats=repeats_in(facts, proof.table, runs),
+        own_taps=[kernel.order.index(tap) for tap in proof.own_taps] or None,
     )
 
 
@@ -72,7 +75,10 @@ def strided(
         raise MatchFailureError("the sites are made by other taps than those that are summed")
     glue = Glue(facts, features)
     layer = rows_with_keys(glue, features, grid.table), weight, bias
-    return fuse_strided(glue, layer, striding, offsets, grid.box, row)
+    repeats = repeats_in(facts, grid.table, runs)
+    return fuse_strided(
+        glue, layer, striding, offsets, sites, row, repeats=repeats, **limits(grid.box)
+    )
 
 
 @rule("conv.keyed", Stage.FUSE, tap_sum_pattern)
@@ -102,4 +108,5 @@ def searched(
         queries=by_tap(glue, neighbours, queries, ir.DataType.INT64),
         wanted=by_tap(glue, neighbours, checks, ir.DataType.INT32),
         max_rows=table.reach,
+        repeats=repeats_in(facts, table, neighbours.runs),
     )

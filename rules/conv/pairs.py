@@ -29,8 +29,7 @@ from companionforge_rewrite.analysis.transform import assume, substitute
 from companionforge_rewrite.analysis.views import sliced_from, without_views
 from companionforge_rewrite.registry import FLOATS
 
-from ..lookup.coords import columns_of
-from ..lookup.strides import SPAN, Striding, striding_of_pairs
+from ..lookup.strides import Striding, striding_of_pairs
 from .kernel import kernel_weight
 from .strided import fuse_inverse, fuse_strided
 from .sums import Summand, float_sum, summands_with
@@ -179,10 +178,11 @@ def strided(
     rows = glue.shape(out)[0]
     if rows != glue.shape(striding.unique.outputs[0] if forward else striding.coords)[0]:
         raise MatchFailureError("the output has other rows than the pairs reach")
-    voxels = (SPAN,) * len(columns_of(facts, striding.coords, 0))
-    if forward:
-        return fuse_strided(glue, layer, striding, striding.offsets, voxels, t.Var("row", rows))
-    return fuse_inverse(glue, layer, striding, voxels)
+    if not forward:
+        return fuse_inverse(glue, layer, striding)
+    row = t.Var("row", rows)
+    sites = striding.sites(None, row)
+    return fuse_strided(glue, layer, striding, striding.offsets, sites, row, repeats="sum")
 
 
 @rule("conv.pairs.indexed", Stage.FUSE, _pair_sum)

@@ -19,7 +19,7 @@ from companionforge_rewrite.analysis.transform import assume, substitute
 from companionforge_rewrite.analysis.views import sliced_from
 
 from .guards import gathering_if, gathering_last
-from .probes import Probes, trace_probes
+from .probes import Probes, repeats_in, trace_probes
 
 INT64 = ir.DataType.INT64
 
@@ -43,7 +43,7 @@ def _found(table: t.Table, present: Expr, row: Expr) -> tuple[Index, Expr]:
 
 
 def _has_distinct_keys(facts: Facts, table: t.Table) -> bool:
-    """A fused op refuses a repeated key, which is fair only if the original made no use of them."""
+    """Whether the graph has no use for a shared key, such as a spare one for the rows to drop."""
     return not table.allows_repeats and not any(cases(facts.trace(key)) for key in table.keys)
 
 
@@ -134,4 +134,7 @@ def key_arguments(glue: Glue, row: t.Var, runs: Sequence[Probes]) -> tuple[t.Tab
     }
     check_shape({}, arguments["keys"], ["rows", len(grid)])
     check_shape({}, arguments["steps"], [sum(run.count for run in runs)])
+    by_tap = [query for query, run in zip(queries, runs, strict=True) for _ in range(run.count)]
+    arguments["own_taps"] = [tap for tap, query in enumerate(by_tap) if not query] or None
+    arguments["repeats"] = repeats_in(facts, table, runs)
     return table, arguments | {"outside": outsides.pop(), "max_rows": table.reach}

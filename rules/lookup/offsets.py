@@ -26,6 +26,7 @@ class Neighbourhood:
     table: t.Table
     box: Box
     offsets: list[Offset]
+    own_taps: list[int]  # those that read the row itself, with no lookup
 
 
 def grid_and_probes(
@@ -50,11 +51,12 @@ def prove_offsets(
         raise MatchFailureError("the output rows are not the voxels that are searched", coords)
     grid, traced = grid_and_probes(facts, row, runs, coords)
 
-    def prove() -> tuple[Box, list[Offset]]:
+    def prove() -> tuple[Box, list[Offset], list[int]]:
         taps = taps_of(runs, traced)
         for present, _ in taps if always_run else ():
             grid.exclude_failures(present)
-        return grid.box, [grid.offset(grid.voxels, *tap) for tap in taps]
+        own_taps = [number for number, tap in enumerate(taps) if tap == (1, row)]
+        return grid.box, [grid.offset(grid.voxels, *tap) for tap in taps], own_taps
 
     claim = outline(grid.premises, [run.tap for run in runs], traced, always_run)
     return Neighbourhood(coords, grid.table, *facts.remember_outcome(claim, prove))

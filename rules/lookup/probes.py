@@ -12,8 +12,9 @@ from companionforge_rewrite.analysis import Facts
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.analysis.transform import substitution
+from companionforge_rewrite.ops import Repeats
 
-from .tracing import trace_lookups
+from .tracing import repeats_of, trace_lookups
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,8 @@ def trace_probes(
     if enough and all(isinstance(rows, t.Size | t.Maximum) for rows in enough):
         traced = [tuple(map(substitution(enough), probe)) for probe in traced]
     return table, traced
+
+
+def repeats_in(facts: Facts, table: t.Table, runs: Sequence[Probes]) -> Repeats:
+    """What these probes read where rows share a key."""
+    return repeats_of(facts, *((table, run.row) for run in runs))

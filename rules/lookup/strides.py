@@ -1,7 +1,8 @@
 """The output sites of a strided convolution: Unique over the keys that each voxel's taps reach.
 
 Each test and each part of the key depends on one column alone. So working them out for every value
-that the column may have is a proof, and it gives the stride, the offset and the grid's size too.
+near the grid is a proof, and it gives the stride, the offset and the grid's size too. Further out,
+it must be shown that a voxel reaches no site.
 """
 
 from __future__ import annotations
@@ -32,11 +33,11 @@ from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.transform import assume, substitute, substitution
 
 from .coords import columns_of, is_coords, on_some_coords
+from .far import fails_beyond
 from .grid import Box, Sites, any_voxel, overlap
 from .offsets import Offset
 
-# Every value of this range is tried, and the fused node refuses coords outside it.
-SPAN = range(-(2**12), 2**16)
+SPAN = range(-(2**12), 2**16)  # every value of this is tried
 MAX_TAPS = 512
 
 
@@ -66,6 +67,7 @@ class Striding:
     out_shape: list[Expr]
     key_strides: list[int]
     key_start: int
+    items: range  # the batch items for which the keys do not overflow
 
     def row_and_tap(self, place: Expr) -> tuple[Expr, ...]:
         taps = len(self.offsets)
@@ -79,11 +81,10 @@ class Striding:
     def key(self, site: Sequence[Expr]) -> Expr:
         return t.total(s * n for s, n in zip(site, self.key_strides, strict=True)) + self.key_start
 
-    def sites(self, voxels: Box, row: t.Var) -> Sites:
-        """The sites that voxels in a box reach, which must all have keys of their own."""
-        box = tuple(
-            overlap(a, b) if a == SPAN else a for a, b in zip(self.box, voxels, strict=True)
-        )
+    def sites(self, voxels: Box | None, row: t.Var) -> Sites:
+        """The sites that any voxels reach, or those in a box. All must have keys of their own."""
+        spans = zip(self.box, voxels or [self.items] * len(self.box), strict=True)
+        box = tuple(overlap(self.items, b) if a == SPAN else a for a, b in spans)
         order = self.sort_order()
         for slower, faster in itertools.pairwise(order):
             if self.key_strides[slower] < self.key_strides[faster] * len(box[faster]):
@@ -155,10 +156,9 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
     is_tap_major = row in t.variables(placed(substitute(key, {entry: row * taps + tap})))
     place = tap * rows + row if is_tap_major else row * taps + tap
     keep = facts.trace(substitute(selection.mask, {selection.place: place}), coords)
-    keep, key = placed(keep), placed(substitute(key, {entry: place}))
-    by_tap = [
-        _axes(at(keep), at(key), values) for at in (substitution({tap: k}) for k in range(taps))
-    ]
+    key = substitute(key, {entry: place})
+    near = placed(keep), placed(key)
+    by_tap = [_axes(*map(substitution({tap: k}), near), values) for k in range(taps)]
     first, start = by_tap[0]
     shared = {
         (*((a.stride, a.sites, a.size, a.key_stride) for a in axes), start)
@@ -166,6 +166,18 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
     }
     if len(shared) > 1:
         raise MatchFailureError("the taps differ in their stride, their grid or their keys")
+    assert coords.dtype is not None
+    whole = range(int(coords.dtype.min), int(coords.dtype.max) + 1)
+    items = whole  # with no batch column, there is nothing to limit
+    for element, axis in zip(columns, first, strict=True):
+        if axis.sites == SPAN:
+            others = {e: placed(e) for e in columns if e != element}
+            items = _items(substitute(keep, others), substitute(key, others), element, axis, whole)
+            continue
+        tests = all_(test for test in conjuncts(keep) if element in t.find(t.Load, test))
+        by_tap_tests = {substitute(tests, {tap: k}) for k in range(taps)}
+        if not all(fails_beyond(test, element, SPAN, whole) for test in by_tap_tests):
+            raise MatchFailureError("a voxel far outside the grid may reach a site")
     return Striding(
         unique,
         selection,
@@ -177,7 +189,19 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
         [axis.size for axis in first],
         [axis.key_stride for axis in first],
         start,
+        items,
     )
+
+
+def _items(keep: Expr, key: Expr, element: t.Load, axis: _Axis, whole: range) -> range:
+    """A wide range of an unchecked column, on which it only adds its stride to the key."""
+    for bits in range(32, 16, -1):
+        span = overlap(whole, range(-(2**bits), 2**bits))
+        item = t.Var("item", len(span))
+        at = substitution({element: item + span.start})
+        if item not in t.variables(at(keep), at(key) - item * axis.key_stride):
+            return span
+    return SPAN
 
 
 def _axes(keep: Expr, key: Expr, values: list[t.Var]) -> tuple[list[_Axis], int]:

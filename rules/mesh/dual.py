@@ -14,7 +14,7 @@ from companionforge_rewrite.analysis.logic import at_least_zero
 from ..lookup.grid import limits
 from ..lookup.keys import key_arguments
 from ..lookup.offsets import prove_offsets, without_batch
-from ..lookup.probes import Probes
+from ..lookup.probes import Probes, repeats_in
 from .quads import RING, Quads
 
 
@@ -46,7 +46,11 @@ def coordinate(op: Any, out: ir.Value, flags: ir.Value) -> ir.Value:
     batch_column, offsets = without_batch(proof.offsets)
     rings = [step for offset in offsets for step in offset]
     voxels = {"coords": facts.current(quads.coords), "batch_column": batch_column}
-    return _fuse(Glue(facts), out, flags, rings=rings, **voxels, **limits(proof.box))
+    repeats = {
+        "repeats": repeats_in(facts, proof.table, _probes(quads)),
+        "own_taps": proof.own_taps or None,
+    }
+    return _fuse(Glue(facts), out, flags, rings=rings, **voxels, **limits(proof.box), **repeats)
 
 
 @rule("mesh.dual.keyed", Stage.FUSE, _dual_quads)

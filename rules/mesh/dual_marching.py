@@ -32,7 +32,7 @@ from companionforge_rewrite.analysis.operators.sorts import KEYS, is_sorted, uni
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.transform import substitute
 
-from ..lookup.tracing import trace_lookups
+from ..lookup.tracing import repeats_of, trace_lookups
 from .quads import RING
 from .selections import counts_in
 
@@ -48,6 +48,7 @@ class _Proof:
         self.cell = t.Var("cell", (facts.shape(cells) or ())[0])
         self.corner, self.axis = t.Var("corner", CORNERS), t.Var("axis", 3)
         self.place = t.Var("place", RING)
+        self._lookups: dict[ir.Value, tuple[t.Table, Expr]] = {}
 
     def fail(self, step: str) -> Exception:
         return near_miss(
@@ -90,7 +91,12 @@ class _Proof:
                     and (key.index, key.value.dtype) == ((table.row,), INT64)
                     and self.facts.shape(key.value) == (table.row.extent,)
                 ):
+                    self._lookups[element.value] = table, element
                     yield element.value, key.value, unwrap(query) - self.key
+
+    def repeats(self, *lookups: ir.Value) -> ops.Repeats:
+        """What some of the tensors that `lookups` gave hold at a repeated key."""
+        return repeats_of(self.facts, *map(self._lookups.__getitem__, lookups))
 
     @property
     def key(self) -> Expr:
@@ -262,6 +268,7 @@ def dual_marching(op: Any, out: ir.Value) -> ir.Value | None:
         glue.cast(facts.current(inside), INT32),
         touches,
         strides,
+        repeats=proof.repeats(corners, rows),
     )
     vertex = t.Var("vertex", glue.shape(vertices)[1])
     owner = position(t.Load(vertices, (0, vertex)), proof.cell.extent)

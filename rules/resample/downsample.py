@@ -27,7 +27,7 @@ from ..conv.kernel import Kernel
 from ..conv.strided import fuse_at_sites
 from ..lookup.cells import as_divided, batch_column_of, cells_of, spatial
 from ..lookup.coords import columns_of, on_some_coords
-from ..lookup.strides import SPAN, striding_of_pairs
+from ..lookup.strides import striding_of_pairs
 from .copies import copies_behind
 from .segments import Segments
 
@@ -94,7 +94,7 @@ def strided(op: Any, out: ir.Value, features: ir.Value) -> ir.Value | None:
     striding = striding_of_pairs(facts, segments.row, segments.parent, copy.parent)
     if striding is None:
         return None
-    glue, voxels = Glue(facts), (SPAN,) * len(striding.box)
+    glue = Glue(facts)
     if glue.shape(out)[0] != glue.shape(striding.unique.outputs[KEYS])[0]:
         raise MatchFailureError("the output has other rows than the pairs reach")
     source, row = copy.features(glue, out), t.Var("row", glue.shape(out)[0])
@@ -105,7 +105,8 @@ def strided(op: Any, out: ir.Value, features: ir.Value) -> ir.Value | None:
         reduction = segments.reduction
         return ops.strided_pool(source, kernel=kernel.shape, reduction=reduction, **arguments)
 
-    pooled = fuse_at_sites(glue, source, striding, striding.offsets, voxels, row, make)
+    sites = striding.sites(None, row)
+    pooled = fuse_at_sites(glue, source, striding, striding.offsets, sites, row, make)
     return glue.adopt(pooled, glue.shape(out))
 
 

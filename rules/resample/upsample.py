@@ -27,7 +27,7 @@ from ..lookup.cells import batch_column_of, spatial
 from ..lookup.coords import columns_of, is_coords, on_some_coords
 from ..lookup.grid import Grid, any_voxel, limits
 from ..lookup.probes import only_table
-from ..lookup.tracing import trace_lookups
+from ..lookup.tracing import repeats_of, trace_lookups
 from .copies import Copy, copies_behind
 
 MAX_FACTOR = 64
@@ -139,7 +139,9 @@ def coordinate(op: Any, out: ir.Value, features: ir.Value) -> ir.Value | None:
     check_shape(dims, features, ["rows", "channels"])
     check_shape(dims, arguments["coords"], ["rows", "columns"])
     check_shape(dims, arguments["fine_coords"], ["out_rows", "columns"])
-    return ops.sparse_upsample(features, **arguments)
+    return ops.sparse_upsample(
+        features, repeats=repeats_of(facts, (table, copy.parent)), **arguments
+    )
 
 
 @rule("upsample.indexed", Stage.FUSE, _row_copy)

@@ -41,6 +41,10 @@ class Case:
         self.given = self._attributes(self.op.form(form))
         self.form, self.attributes = self.op.select({"form": form, **self.given})
         self.sizes, floats = self._sizes(), self.pick(*FLOATS)
+        if "own_taps" in self.given and self.sizes["taps"] and self.pick(False, False, True):
+            self.given["own_taps"] = self.attributes["own_taps"] = [self.sizes["taps"] // 2]
+            if self.form.name == "keyed":
+                self.sizes["out_rows"] = self.sizes["rows"]
         self.inputs = {}
         for operand in self.form.inputs:
             shape = [self.sizes[axis] for axis in operand.axes]
@@ -50,6 +54,8 @@ class Case:
                 dtype = self.pick(*integers) if len(operand.dtypes) > 1 else np.int64
                 array = np.array(self._integers(operand.name, shape), dtype)
             self.inputs[operand.name] = array
+        if self.pick(False, False, True):
+            self._pad()
         for _ in range(self.pick(0, 0, 1, 1, 2)):
             self._spoil(self.pick(*self.form.inputs))
 
@@ -68,6 +74,7 @@ class Case:
         columns, factor = 3 + (batch_column >= 0), rng.integers(1, 4, 3).tolist()
         values = {
             "batch_column": batch_column,
+            "batch_limits": pick(None, None, [-1, 3]),
             "children": pick(None, self._list(-2, 2, pick(3, 15))),
             "dilation": self._list(1, 2),
             "empty": pick(0.0, -math.inf),
@@ -78,6 +85,7 @@ class Case:
             "mask_value": pick(None, -1e9),
             "max_rows": pick(None, None, 40),
             "max_window": pick(None, None, 9),
+            "own_taps": None,
             "padding": pick(None, self._list(-1, 3)),
             "rings": self._list(-1, 1, 12 * pick(1, 3)),
             "scale": pick(None, 0.0, -0.5),
@@ -168,6 +176,17 @@ class Case:
             case "out_shape":
                 return below(9, negative=False)
         return below(4)
+
+    def _pad(self):
+        """Make the last third of the rows copies of the first, or of the first family."""
+        for operand in self.form.inputs:
+            array, is_family = self.inputs[operand.name], self.form.name == "subdivided"
+            if array.size and operand.axes[:1] in (("rows",), ("corners",), ("out_rows",)):
+                count = (
+                    self.sizes["out_rows"] // self.sizes["children"] if is_family else len(array)
+                )
+                rows = array.reshape(count, -1)
+                rows[count - count // 3 :] = rows[0]
 
     def _spoil(self, operand):
         array, damage = self.inputs[operand.name], self.rng.integers(5)

@@ -10,6 +10,7 @@ from companionforge_rewrite import cube_cases
 
 GEOMETRY = ("batch_column", "dilation", "padding")
 CHILDREN = ("batch_column", "factor", "children")
+ROUNDING = {"float32": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
 NAMES_A_ROW = r"row \d+"
 
 
@@ -23,6 +24,8 @@ def outcome(op_type, form, attributes, inputs):
     for operand, array in zip(form.inputs, inputs, strict=True):
         for axis, size in zip(operand.axes, array.shape, strict=True):
             require(sizes.setdefault(axis, size) == size, rf"has \d+ {axis}, but")
+    if attributes.get("own_taps") and attributes.get("reads") != "parents":
+        require(sizes.get("out_rows", sizes["rows"]) == sizes["rows"], "own_taps")
     return OPS[op_type](form.name, attributes, *inputs)
 
 
@@ -35,8 +38,38 @@ def some(attributes, *names):
     return {name: attributes[name] for name in names}
 
 
-def distinct(rows):
-    require(len(np.unique(rows, axis=0)) == len(rows))
+def sharing(keys):
+    """For each row, all that have its key."""
+    labels, rows = [str(key) for key in keys.tolist()], collections.defaultdict(list)
+    for row, label in enumerate(labels):
+        rows[label].append(row)
+    return [rows[label] for label in labels]
+
+
+def require_equal(values, rows):
+    first, *later = values[rows].astype(np.float64).reshape(len(rows), -1)
+    slack = ROUNDING.get(values.dtype.name, 0) * max(abs(first[np.isfinite(first)]), default=0)
+    require(all(np.allclose(row, first, 0, slack, equal_nan=True) for row in later))
+
+
+def settled(attributes, keys, neighbours, values=None, is_read=None):
+    """The row that each tap reads, given any with the right key."""
+    repeats, groups = attributes["repeats"], sharing(keys)
+    if all(len(rows) == 1 for rows in groups):
+        return neighbours
+    require(repeats != "error")
+    own_taps, winner = attributes.get("own_taps") or (), -(repeats in ("last", "equal"))
+
+    def read(row, tap, found):
+        if tap in own_taps:
+            return row
+        if found is None:
+            return None
+        if repeats == "equal" and values is not None and (is_read is None or is_read(row, tap)):
+            require_equal(values, groups[found])
+        return groups[found][winner]
+
+    return [[read(m, *tap) for tap in enumerate(taps)] for m, taps in enumerate(neighbours)]
 
 
 def indices(array, length):
@@ -60,23 +93,27 @@ def reach(keys, attributes):
 
 
 def by_keys(attributes, keys, queries, steps, grid, is_read=True):
+    """Each row's cell, and the neighbours."""
     reach(keys, attributes)
-    if (shape := grid.tolist()) == [-1]:
-        distinct(keys)
-    else:
+    cells = keys
+    if (shape := grid.tolist()) != [-1]:
         require(min(shape) >= 0 and (size := math.prod(shape)) < 2**63, "grid is")
-        distinct(np.stack(list(map(indices, keys.T, shape)), axis=1))
+        cells = np.stack(list(map(indices, keys.T, shape)), axis=1)
         if attributes["outside"] == "wrap":
             indices((queries[:, None] + steps)[is_read], size)
     if not len(keys):
-        return [[None] * len(steps)] * len(queries)
-    return oracles.keyed_neighbours(keys, queries, steps, shape, attributes["outside"])
+        return cells, [[None] * len(steps)] * len(queries)
+    return cells, oracles.keyed_neighbours(keys, queries, steps, shape, attributes["outside"])
 
 
 def strided(attributes, coords, kernel, out_shape):
     inside(coords, attributes)
     geometry = some(attributes, *GEOMETRY, "stride", "sort_order")
-    return oracles.strided_neighbours(coords, kernel, out_shape.tolist(), **geometry)
+    sites, neighbours = oracles.strided_neighbours(coords, kernel, out_shape.tolist(), **geometry)
+    if attributes["batch_limits"] and (column := attributes["batch_column"]) >= 0:
+        least, greatest = attributes["batch_limits"]
+        require(all(least <= site[column] <= greatest for site in sites))
+    return sites, neighbours
 
 
 def check_families(attributes, features, coords):
@@ -89,8 +126,27 @@ def check_families(attributes, features, coords):
     firsts = np.array(parents[::count], np.int64).reshape(-1, coords.shape[1])
     _, children = oracles.subdivide(firsts, **some(attributes, *CHILDREN))
     require(children == list(map(tuple, coords.tolist())))
-    require(len(set(parents)) == len(firsts))  # or a family has wrapped round the integers
+    require(
+        parents == [parent for parent in parents[::count] for _ in range(count)]
+    )  # or it wrapped
     return copies
+
+
+def require_equal_families(attributes, coords, features):
+    count = math.prod(attributes["factor"])
+    for rows in sharing(coords[::count]):
+        require_equal(features.reshape(len(coords) // count, -1), rows)
+
+
+def with_sums(attributes, keys, features, neighbours):
+    """The sum of each row's equals goes after the features, and all but own taps read those."""
+    groups, own_taps = sharing(keys), attributes.get("own_taps") or ()
+    features = features.astype(np.float64)
+    sums = np.reshape([features[rows].sum(0) for rows in groups], features.shape)
+    return np.concatenate([features, sums]), [
+        [row if row is None or tap in own_taps else len(sums) + row for tap, row in enumerate(taps)]
+        for taps in neighbours
+    ]
 
 
 def convolution(form, attributes, features, weight, bias, *rest):
@@ -104,6 +160,7 @@ def convolution(form, attributes, features, weight, bias, *rest):
         pairs = map(indices, rest, lengths)
         sums = oracles.convolve_pairs(features, weight, bias, *pairs, lengths[2])
         return [oracles.epilogue(sums, **finish)]
+    keys = rest[0]
     if form == "indexed":
         if attributes["zero_row"] == "none":
             require((rest[0] < rows).all())
@@ -111,21 +168,18 @@ def convolution(form, attributes, features, weight, bias, *rest):
             indices(rest[0], rows + 1)
         neighbours = oracles.indexed_neighbours(rest[0], rows, attributes["zero_row"])
     elif form == "keyed":
-        neighbours = by_keys(attributes, *rest)
+        keys, neighbours = by_keys(attributes, *rest)
     elif form == "searched":
         keys, queries, wanted = rest
         reach(keys, attributes)
-        distinct(keys)
         row_of = {key: row for row, key in enumerate(keys.tolist())}
         asked = np.where(wanted, queries.astype(object), None)
         neighbours = [list(map(row_of.get, taps)) for taps in asked]
     elif form == "strided":
-        distinct(rest[0])
         sites, neighbours = strided(attributes, rest[0], kernel, rest[1])
         extra = [sites]
     elif form == "inverse":
         inside(rest[1], attributes)
-        distinct(rest[0])
         corners = np.delete(rest[0], [c for c in [attributes["batch_column"]] if c >= 0], axis=1)
         require(
             all(x == oracles.wrap(x) for x in (corners.astype(object) * attributes["stride"]).flat)
@@ -136,10 +190,16 @@ def convolution(form, attributes, features, weight, bias, *rest):
         if form == "subdivided":
             features = features.repeat(check_families(attributes, features, rest[0]), axis=0)
         inside(rest[0], attributes)
-        distinct(rest[0])
         neighbours = oracles.coordinate_neighbours(rest[0], kernel, **some(attributes, *GEOMETRY))
+    if form != "indexed":
+        is_family = form == "subdivided" and not attributes["own_taps"] and len(keys)
+        if is_family and attributes["repeats"] == "equal":
+            require_equal_families(attributes, keys, features)
+        neighbours = settled(attributes, keys, neighbours, None if is_family else features)
     if attributes.get("keep_neighbours"):
         extra = [[[-1 if row is None else row for row in taps] for taps in neighbours]]
+    if attributes.get("repeats") == "sum":
+        features, neighbours = with_sums(attributes, keys, features, neighbours)
     sums = oracles.convolve(features, weight, bias, neighbours)
     return [oracles.epilogue(sums, **finish), *extra]
 
@@ -150,14 +210,25 @@ def attention(form, attributes, query, key, value, groups):
     elif form == "coordinate":
         groups = oracles.windows(groups, **some(attributes, "window", "shift", "batch_column"))
     elif attributes["last_digit"] == "slot":
-        distinct(groups)
-        groups = groups[:, :-1]
+        return attention_by_slot(attributes, (query, key, value), groups)
     labels = list(map(tuple, groups))
     largest = max(collections.Counter(labels).values(), default=0)
     require(largest <= (attributes.get("max_window") or math.inf))
     firsts = {label: row for row, label in reversed(list(enumerate(labels)))}
     output = oracles.attend(query, key, value, labels, attributes["scale"])
     return [output, [firsts[label] for label in labels]]
+
+
+def attention_by_slot(attributes, layer, groups):
+    slots = sharing(groups)
+    for rows in filter(lambda rows: len(rows) > 1, slots):
+        require(attributes["repeats"] == "equal")
+        for values in layer:
+            require_equal(values, rows)
+    owners, places = np.unique(np.int64([rows[0] for rows in slots]), return_inverse=True)
+    once = [values[owners] for values in (*layer, groups[:, :-1])]
+    output, firsts = attention("keyed", attributes | {"last_digit": "window"}, *once)
+    return [output[places], owners[firsts][places]]
 
 
 def downsample(form, attributes, features, groups, size=None):
@@ -188,12 +259,12 @@ def upsample(form, attributes, features, coarse, fine=None):
     cells = oracles.coarse_voxels(fine, **some(attributes, "factor", "batch_column"))
     inside(coarse, attributes)
     inside(cells, attributes)
-    distinct(coarse)
     require(attributes["orphans"] == "zero" or len(features) or not cells)
     stand_in = {"zero": len(features), "first": 0, "last": len(features) - 1}[attributes["orphans"]]
     row_of = {tuple(voxel): row for row, voxel in enumerate(coarse.tolist())}
     padded = np.pad(features.astype(np.float64), [(0, 1), (0, 0)])
-    return [padded[[row_of.get(cell, stand_in) for cell in cells]]]
+    parents = settled(attributes, coarse, [[row_of.get(cell)] for cell in cells], features)
+    return [padded[[stand_in if row is None else row for (row,) in parents]]]
 
 
 def subdivide(form, attributes, features, coords, keep=None):
@@ -207,32 +278,38 @@ def mesh(form, attributes, first, *rest):
         require((table[indices(first, len(table))] < len(steps)).all())
         return oracles.marching_cubes(first, table, keys, steps)
     if form == "dual_marching":
-        return dual_marching(first, *rest)
+        return dual_marching(attributes, first, *rest)
     if form == "dual_indexed":
         neighbours = oracles.indexed_neighbours(rest[0], len(first))
     elif form == "dual_keyed":
-        neighbours = by_keys(attributes, *rest, is_read=first.repeat(4, axis=1) != 0)
+        keys, neighbours = by_keys(attributes, *rest, is_read=first.repeat(4, axis=1) != 0)
     else:
-        inside(rest[0], attributes)
-        distinct(rest[0])
+        inside(keys := rest[0], attributes)
         rings = np.reshape(attributes["rings"], (-1, 3)).tolist()
         neighbours = oracles.offset_neighbours(rest[0], rings, attributes["batch_column"])
+    if form != "dual_indexed":
+
+        def is_read(row, tap):
+            return first[row, tap // 4] and None not in found[row][tap // 4 * 4 :][:4]
+
+        neighbours = settled(attributes, keys, found := neighbours, first, is_read)
     require(((first >= 0) & (first <= attributes["split_count"])).all())
     return oracles.quads(first, neighbours, **some(attributes, "splits", "split_count", "order"))
 
 
-def dual_marching(cell_keys, corner_keys, is_inside, touches, strides):
+def dual_marching(attributes, cell_keys, corner_keys, is_inside, touches, strides):
     """Keys that collide describe no grid, so this follows the tables and not the geometry."""
-    distinct(cell_keys)
-    distinct(corner_keys)
     steps = (cube_cases.CORNERS @ strides).tolist()
-    cell_row, corner_row = (
-        {k: n for n, k in enumerate(x.tolist())} for x in (cell_keys, corner_keys)
-    )
-    corners = {
-        cell: [corner_row.get(oracles.wrap(cell + step), -1) for step in steps]
-        for cell in np.unique((corner_keys[:, None] - steps)[touches != 0]).tolist()
-    }
+
+    def rows_of(keys, queries, values=None):
+        row_of = {key: row for row, key in enumerate(keys.tolist())}
+        found = settled(attributes, keys, [list(map(row_of.get, q)) for q in queries], values)
+        return [[-1 if row is None else row for row in rows] for rows in found]
+
+    cells = np.unique((corner_keys[:, None] - steps)[touches != 0]).tolist()
+    around = [[oracles.wrap(cell + step) for step in steps] for cell in cells]
+    corners = dict(zip(cells, rows_of(corner_keys, around, is_inside), strict=True))
+    cell_row = dict(zip(cells, rows_of(cell_keys, [cells])[0], strict=True))
     signs = {
         cell: sum(1 << k for k, row in enumerate(rows) if row >= 0 and is_inside[row])
         for cell, rows in corners.items()
@@ -244,7 +321,7 @@ def dual_marching(cell_keys, corner_keys, is_inside, touches, strides):
         is_flipped = cube_cases.IS_AMBIGUOUS[sign] and cube_cases.IS_AMBIGUOUS[across]
         cases[cell], firsts[cell] = 255 - sign if is_flipped else sign, len(patches)
         for patch in range(cube_cases.PATCH_COUNTS[cases[cell]]):
-            patches.append([cell, cell_row.get(cell, -1), cases[cell], patch])
+            patches.append([cell, cell_row[cell], cases[cell], patch])
     for cell, sign in signs.items():
         for axis in np.flatnonzero(cube_cases.IS_CUT[sign]):
             ring = [oracles.wrap(cell - steps[k]) for k in cube_cases.RINGS[axis]]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from companionforge_rewrite.kernels.backend import NO_FAULT
+from companionforge_rewrite.kernels.backend import NO_FAULT, RUN
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.cpu.halves import FLOAT32, narrow, wide_stand_in, widen
 from companionforge_rewrite.kernels.cpu.indices import sort_by_label
@@ -35,6 +35,7 @@ from companionforge_rewrite.kernels.cpu.simd import (
 
 _QUERY_BLOCK = 192
 _KEY_BLOCK = 96
+_SPAN = RUN * _KEY_BLOCK
 _TASK_ROWS = 128
 _LOWEST = np.finfo(np.float32).min  # finite, so that a score of -inf has the weight 0
 
@@ -128,7 +129,7 @@ def _exponentiate(scratch: _Scratch, keys: int, queries: int) -> None:
 def _gather_queries(layer: Layer, scratch: _Scratch, rows: Array, head: int) -> None:
     _, heads, channels = layer.query.shape
     for column in range(round_up(len(rows), LANES)):
-        scratch.peaks[column], scratch.totals[column] = _LOWEST, 0
+        scratch.peaks[column] = _LOWEST
     for column, row in enumerate(rows):
         source, target = (row * heads + head) * channels, panel_offset(0, column, channels)
         for channel in range(channels):
@@ -148,11 +149,11 @@ def _gather_keys(layer: Layer, scratch: _Scratch, rows: Array, head: int) -> Non
 
 
 @native
-def _attend(layer: Layer, scratch: _Scratch, rows: Array, window: Array, head: int) -> None:
-    """Compute one head of `rows`, which are among the rows of `window`."""
-    _, heads, channels = layer.value.shape
-    count, width, sums = len(rows), round_up(channels, LANES), scratch.sums
-    _gather_queries(layer, scratch, rows, head)
+def _sum_keys(layer: Layer, scratch: _Scratch, count: int, window: Array, head: int) -> None:
+    """Set the sums and totals of `count` queries, over these rows. Their peaks only rise."""
+    width, sums = round_up(layer.value.shape[2], LANES), scratch.sums
+    for query in range(0, count, LANES):
+        store(scratch.totals, query, zeros(LANES))
     for first in range(0, len(window), _KEY_BLOCK):
         block = window[first : first + _KEY_BLOCK]
         _gather_keys(layer, scratch, block, head)
@@ -165,6 +166,36 @@ def _attend(layer: Layer, scratch: _Scratch, rows: Array, window: Array, head: i
                 copy(sums.data, i * width, sums.data, i * width, width, scratch.decays[i])
         shape = Shape(count, len(block), width)
         multiply(scratch.scores_by_query, scratch.pitch, scratch.values, sums, shape, first > 0)
+
+
+@native
+def _sum_spans(layer: Layer, scratch: _Scratch, count: int, window: Array, head: int) -> None:
+    """The same for a long window, whose spans are added up in float64."""
+    width, sums = round_up(layer.value.shape[2], LANES), scratch.sums.data
+    wide_sums, wide_totals, peaks = np.zeros(count * width), np.zeros(count), np.zeros(count)
+    for first in range(0, len(window), _SPAN):
+        _sum_keys(layer, scratch, count, window[first : first + _SPAN], head)
+        for i in range(count):
+            decay = np.exp(peaks[i] - scratch.peaks[i]) if first else 0.0
+            peaks[i], wide_totals[i] = scratch.peaks[i], wide_totals[i] * decay + scratch.totals[i]
+            for place in range(i * width, (i + 1) * width):
+                wide_sums[place] = wide_sums[place] * decay + sums[place]
+    for i in range(count):
+        scratch.totals[i] = wide_totals[i]
+    for place in range(count * width):
+        sums[place] = wide_sums[place]
+
+
+@native
+def _attend(layer: Layer, scratch: _Scratch, rows: Array, window: Array, head: int) -> None:
+    """Compute one head of `rows`, which are among the rows of `window`."""
+    _, heads, channels = layer.value.shape
+    width, sums = round_up(channels, LANES), scratch.sums
+    _gather_queries(layer, scratch, rows, head)
+    if len(window) <= _SPAN:
+        _sum_keys(layer, scratch, len(rows), window, head)
+    else:
+        _sum_spans(layer, scratch, len(rows), window, head)
     for i, row in enumerate(rows):
         total, target = scratch.totals[i], (row * heads + head) * channels
         copy(sums.data, i * width, layer.output, target, channels, np.float32(1) / total)

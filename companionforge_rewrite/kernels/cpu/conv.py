@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from companionforge_rewrite.kernels.backend import MISSING, NO_FAULT, Family, Search
+from companionforge_rewrite.kernels.backend import MISSING, NO_FAULT, RUN, Family, Search
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.cpu.epilogue import Finish, finish_of, finish_row
 from companionforge_rewrite.kernels.cpu.halves import narrow, wide_stand_in, widen
@@ -213,7 +213,7 @@ def _convolve_keys(
     kept: Array,
 ) -> int:
     """Return the first row that repeats a key. The keys, queries and steps are unsigned."""
-    pages, repeat = build_pages(keys, len(layer[0]))
+    pages, repeat = build_pages(keys, len(layer[0]), False)
     if repeat == NO_FAULT:
         arguments = (_layer(layer), pages, queries, steps, ascending(steps), kept)
         parallel_for(threads, _keyed_block, _block_count(len(queries)), arguments)
@@ -269,13 +269,24 @@ def _convolve_children(
 
 
 @native
+def _bank(sums: Array, banked: Array) -> Array:
+    """Move `sums` into float64. `banked` has what was moved before, or is empty."""
+    if not len(banked):
+        banked = np.zeros(len(sums))
+    for place in range(len(sums)):
+        banked[place] += sums[place]
+        sums[place] = 0
+    return banked
+
+
+@native
 def _pairs_block(
     block: int, layer: Layer, reads: Array, targets: Array, order: Array, starts: Array, taps: int
 ) -> int:
     first, output = _block(layer.output, block)
     in_channels, width = layer.features.shape[1], _width(layer)
     sources, sums = _start_block(layer, len(output))
-    listed_in, batch = np.zeros(len(output), np.int64), 0
+    listed_in, batch, banked = np.zeros(len(output), np.int64), 0, np.zeros(0)
     for tap in range(taps):
         place, stop = starts[block * taps + tap], starts[block * taps + tap + 1]
         while place < stop:
@@ -291,6 +302,10 @@ def _pairs_block(
                 pairs += 1
             _add_products(layer, tap, sources, sums, pairs)
             place += pairs
+            if batch % RUN == 0:
+                banked = _bank(sums.data, banked)
+    for place in range(len(banked)):
+        sums.data[place] += banked[place]
     _finish_block(layer, first, 1, sums)
     return NO_FAULT
 

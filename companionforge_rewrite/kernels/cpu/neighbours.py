@@ -21,7 +21,7 @@ def as_keys(search: Search) -> tuple[Array, ...] | None:
 
     There may be a second key for each row, after all the first.
     """
-    keys, queries, steps, period, batch_column = search
+    keys, queries, steps, period, batch_column, _ = search
     if keys.ndim == 1:
         if period and not all_taps_inside(queries, steps, period):
             keys = np.concatenate([keys, keys - period])
@@ -35,9 +35,8 @@ def as_keys(search: Search) -> tuple[Array, ...] | None:
 
 def find(call: Call[Threads], search: Search, table: Array) -> int:
     if (unsigned := as_keys(search)) is None:
-        return _fill_scattered(*search[:3], table)
-    keys, queries, steps = unsigned
-    return _fill_table(call.context, keys, len(search.keys), queries, steps, table)
+        return _fill_scattered(search, table)
+    return _fill_table(call.context, unsigned, len(search.keys), search.last_wins, table)
 
 
 @functools.cache
@@ -47,16 +46,17 @@ def _fastest_first(batch_column: int) -> Array:
     return np.array([*(column for column in (3, 2, 1, 0) if column != batch_column), batch_column])
 
 
-def _fill_scattered(coords: Array, origins: Array, offsets: Array, table: Array) -> int:
-    rows = len(coords)
-    if len(repeats := np.flatnonzero(first_equal_rows(coords) != np.arange(rows))):
-        return int(repeats[0])
+def _fill_scattered(search: Search, table: Array) -> int:
+    (coords, origins, offsets), rows = search[:3], np.arange(len(search.keys))
+    order = rows[::-1] if search.last_wins else rows
+    winners = np.concatenate([order, np.full(len(origins), MISSING)])
     for tap, offset in enumerate(offsets):
         moved = origins + offset
-        found = first_equal_rows(np.concatenate([coords, moved]))[rows:]
+        found = first_equal_rows(np.concatenate([coords[order], moved]))[len(rows) :]
         overflowed = ((moved < origins) != (offset < 0)).any(axis=1)
-        table[:, tap] = np.where((found < rows) & ~overflowed, found, MISSING)
-    return NO_FAULT
+        table[:, tap] = np.where(overflowed, MISSING, winners[found])
+    repeats = rows[first_equal_rows(coords) != rows]
+    return int(repeats[0]) if len(repeats) else NO_FAULT
 
 
 @native
@@ -70,10 +70,10 @@ def _fill_block(
 
 @entry
 def _fill_table(
-    threads: Threads, keys: Array, rows: int, queries: Array, steps: Array, table: Array
+    threads: Threads, search: tuple[Array, ...], rows: int, last_wins: bool, table: Array
 ) -> int:
-    pages, repeat = build_pages(keys, rows)
-    if repeat == NO_FAULT:
-        arguments = (pages, queries, steps, ascending(steps), table)
-        parallel_for(threads, _fill_block, ceil_div(len(queries), _BLOCK), arguments)
+    keys, queries, steps = search
+    pages, repeat = build_pages(keys, rows, last_wins)
+    arguments = (pages, queries, steps, ascending(steps), table)
+    parallel_for(threads, _fill_block, ceil_div(len(queries), _BLOCK), arguments)
     return repeat

@@ -71,10 +71,10 @@ def _empty_pages(keys: Array) -> Pages:
 
 
 @native
-def build_pages(keys: Array, rows: int) -> tuple[Pages, int]:
+def build_pages(keys: Array, rows: int, last_wins: bool) -> tuple[Pages, int]:
     """Index `keys`, and return the first row that repeats one. Key `rows + i` is row `i`'s too."""
     origin, slots, tags, cells = pages = _empty_pages(keys)
-    count = np.uint64(1)
+    count, repeat = np.uint64(1), NO_FAULT
     for i in range(len(keys)):
         key, row = keys[i] - origin, i if i < rows else i - rows
         for pages_back in range(1 + _overlapped(key)):
@@ -90,9 +90,11 @@ def build_pages(keys: Array, rows: int) -> tuple[Pages, int]:
                 count += np.uint64(1)
             cell = slots[slot] * _PAGE_CELLS + (key - shift) % _PAGE + shift
             if cells[cell] != MISSING:
-                return pages, row
+                repeat = row if repeat == NO_FAULT else repeat
+                if not last_wins:
+                    break
             cells[cell] = row
-    return pages, NO_FAULT
+    return pages, repeat
 
 
 @native

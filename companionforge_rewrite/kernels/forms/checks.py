@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.kernels.backend import NO_FAULT, Tensor
 from companionforge_rewrite.kernels.call import Call
@@ -26,16 +24,3 @@ def check_limits(call: Call[Any], name: str, coords: Tensor) -> None:
             f"row {row} of {name} is {coords[row].tolist()}, outside the grid from "
             f"lower={list(lower)} to upper={list(upper)}"
         )
-
-
-def check_distinct(call: Call[Any], noun: str, digits: Tensor) -> None:
-    firsts = call.backend.on_host(call.backend.first_equal_rows(digits))
-    if len(repeats := np.flatnonzero(firsts != np.arange(len(digits)))):
-        refuse_repeat(call, noun, digits, int(repeats[0]))
-
-
-def refuse_repeat(call: Call[Any], noun: str, values: Tensor, row: int) -> None:
-    if row != NO_FAULT:
-        values = call.backend.on_host(values)
-        first = (values[:row] == values[row]).all(axis=tuple(range(1, values.ndim))).argmax()
-        raise InputError(f"row {row} repeats the {noun} {values[row].tolist()} of row {first}")

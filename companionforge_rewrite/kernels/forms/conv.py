@@ -1,6 +1,7 @@
 """SparseConv3D: each form's way to its neighbours."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from companionforge_rewrite.errors import InputError
@@ -11,12 +12,18 @@ from companionforge_rewrite.kernels.forms.families import child_offsets, family_
 from companionforge_rewrite.kernels.forms.geometry import active_sites, as_columns, tap_offsets
 from companionforge_rewrite.kernels.forms.lookups import (
     OWN_KEY,
-    as_table,
     by_coords,
     by_keys,
     check_reach,
     empty_table,
-    refuse_repeated_key,
+    find_winners,
+    look_up,
+    settle_repeats,
+)
+from companionforge_rewrite.kernels.forms.repeats import (
+    check_equal,
+    summed,
+    with_inputs,
 )
 
 
@@ -48,11 +55,11 @@ def searched(
 ) -> None:
     keys, queries, wanted = lookup
     check_reach(call, len(keys))
-    found = as_table(call, Search(keys, queries.ravel(), call.constant(OWN_KEY)))
+    search = Search(keys, queries.ravel(), call.constant(OWN_KEY))
+    found = empty_table(call, search)
+    has_repeats = look_up(call, search, found)
     table = call.backend.arrays.where(wanted == 0, MISSING, found.reshape(queries.shape))
-    if call.attributes["keep_neighbours"]:
-        call.output(1, table.shape)[:] = table
-    call.backend.convolve_table(call, table, 0, len(features))
+    _convolve_found(call, keys, table, has_repeats)
 
 
 def coordinate(
@@ -74,14 +81,28 @@ def subdivided(
             f"{row % len(children)} of the same voxel as the rows before it"
         )
     offsets, family = family_of(factors, children, _offsets(call, weight))
-    search = by_coords(call, parents, parents, offsets)
+    search, repeats = by_coords(call, parents, parents, offsets), call.attributes["repeats"]
     table = empty_table(call, search)
-    if (repeat := backend.find(call, search, table)) != NO_FAULT:
-        refuse_repeated_key(call, coords, repeat * len(children))
+    if find_winners(call, search, table) != NO_FAULT:
+        if repeats in ("error", "sum") or call.attributes["own_taps"]:
+            _child_by_child(call, features, weight, bias, coords)
+            return
+        if repeats == "equal":
+            check_equal(call, "parent voxel", parents, features, table)
     if call.attributes["reads"] == "parents":
         backend.convolve_parents(call, table, family)
     else:
         backend.convolve_children(call, table, family)
+
+
+def _child_by_child(
+    call: Call[Any], features: Tensor, weight: Tensor, bias: Tensor, coords: Tensor
+) -> None:
+    """A subdivided convolution as the coordinate form has it."""
+    children = call.backend.arrays.arange(len(coords), device=coords.device)
+    copies = features[children // (len(coords) // len(features))]
+    # What is kept of the weight may be its summed taps.
+    coordinate(replace(with_inputs(call, copies), _prepared={}), copies, weight, bias, coords)
 
 
 def strided(
@@ -107,12 +128,28 @@ def inverse(
 
 def _convolve(call: Call[Any], search: Search, as_given: Tensor | None = None) -> None:
     """`as_given` is the input that the keys were made from, if an error should quote that."""
-    is_kept, shape = (
-        call.attributes.get("keep_neighbours"),
-        (len(search.queries), len(search.steps)),
-    )
-    repeat = call.backend.convolve_search(call, search, call.output(1, shape) if is_kept else None)
-    refuse_repeated_key(call, search.keys if as_given is None else as_given, repeat)
+    shape, keys = (len(search.queries), len(search.steps)), search.keys
+    kept = call.output(1, shape) if call.attributes.get("keep_neighbours") else None
+    if call.backend.convolve_search(call, search, kept) != NO_FAULT:
+        table = empty_table(call, search)
+        look_up(call, search, table, as_given)
+        _convolve_found(call, keys if as_given is None else as_given, table, has_repeats=True)
+
+
+def _convolve_found(call: Call[Any], keys: Tensor, table: Tensor, has_repeats: bool) -> None:
+    features = call.inputs[0]
+    if has_repeats:
+        settle_repeats(call, keys, features, table)
+    if call.attributes.get("keep_neighbours"):
+        call.output(1, table.shape)[:] = table
+    if has_repeats and call.attributes["repeats"] == "sum":
+        sums, own_taps = summed(call, keys), call.attributes.get("own_taps") or ()
+        if own_taps:  # these read the rows as they were given
+            sums = call.backend.arrays.concatenate([sums, sums])
+            sums[len(features) :] = features
+            table[:, list(own_taps)] += len(features)
+        call = with_inputs(call, sums)
+    call.backend.convolve_table(call, table, 0, len(call.inputs[0]))
 
 
 def _stride(call: Call[Any]) -> Tensor:

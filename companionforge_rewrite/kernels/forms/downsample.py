@@ -12,7 +12,7 @@ def indexed(call: Call[Any], features: Tensor, parents: Tensor, out_rows: Tensor
     count = int(out_rows)
     call.check_size((count, features.shape[1]))
     labels = checked(call, "parents", parents, count)
-    call.backend.reduce(call, Groups(*call.backend.sort_by_label(labels, count)))
+    _reduce(call, Groups(*call.backend.sort_by_label(labels, count)))
 
 
 def keyed(call: Call[Any], features: Tensor, keys: Tensor) -> None:
@@ -29,9 +29,15 @@ def strided(call: Call[Any], features: Tensor, coords: Tensor, out_shape: Tensor
     _pool(call, sites, Groups(rows[places], starts))
 
 
+def _reduce(call: Call[Any], groups: Groups) -> None:
+    output = call.output(0, (len(groups.starts) - 1, call.inputs[0].shape[1]))
+    reduction, empty = call.attributes["reduction"], call.attributes.get("empty", 0.0)
+    call.backend.reduce(call, groups, output, reduction, empty)
+
+
 def _pool(call: Call[Any], keys: Tensor, groups: Groups) -> None:
     backend = call.backend
-    backend.reduce(call, groups)
+    _reduce(call, groups)
     call.output(1, keys.shape)[:] = keys
     backend.number_members(groups, call.output(2, (len(call.inputs[0]),)))
     backend.arrays.subtract(groups.starts[1:], groups.starts[:-1], out=call.output(3, (len(keys),)))

@@ -6,11 +6,18 @@ from typing import Any
 import numpy as np
 
 from companionforge_rewrite.errors import InputError
-from companionforge_rewrite.kernels.backend import NO_FAULT, Table, Tensor
+from companionforge_rewrite.kernels.backend import NO_FAULT, Search, Table, Tensor
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.forms.checks import check_limits
 from companionforge_rewrite.kernels.forms.geometry import as_columns
-from companionforge_rewrite.kernels.forms.lookups import as_table, by_coords, by_keys
+from companionforge_rewrite.kernels.forms.lookups import (
+    by_coords,
+    by_keys,
+    empty_table,
+    look_up,
+    settle_repeats,
+)
+from companionforge_rewrite.registry.mesh import RING
 
 
 def indexed(call: Call[Any], flags: Tensor, neighbours: Tensor) -> None:
@@ -25,13 +32,22 @@ def indexed(call: Call[Any], flags: Tensor, neighbours: Tensor) -> None:
 
 def keyed(call: Call[Any], flags: Tensor, *lookup: Tensor) -> None:
     cells, queries, steps, grid = lookup
-    indexed(call, flags, as_table(call, by_keys(call, cells, queries, steps, grid, flags)))
+    _search(call, flags, by_keys(call, cells, queries, steps, grid, flags))
 
 
 def coordinate(call: Call[Any], flags: Tensor, coords: Tensor) -> None:
     check_limits(call, "coords", coords)
     rings = as_columns(call.attributes["rings"], call.attributes["batch_column"])
-    indexed(call, flags, as_table(call, by_coords(call, coords, coords, rings)))
+    _search(call, flags, by_coords(call, coords, coords, rings))
+
+
+def _search(call: Call[Any], flags: Tensor, search: Search) -> None:
+    table = empty_table(call, search)
+    if look_up(call, search, table):
+        is_found = (table >= 0).reshape(*flags.shape, RING)
+        is_read = is_found & (is_found.all(2) & (flags != 0))[:, :, None]
+        settle_repeats(call, search.keys, flags, table, is_read.reshape(table.shape))
+    indexed(call, flags, table)
 
 
 @functools.lru_cache

@@ -14,7 +14,7 @@ def dual_marching(call: Call[Any], *inputs: Tensor) -> None:
     backend, strides = call.backend, call.backend.on_host(strides)
     steps = cube.CORNERS @ strides
     cells = backend.touched_cells(corner_keys, touches, call.constant(steps))
-    corners = _find(call, corner_keys, cells, steps)
+    corners = as_table(call, Search(corner_keys, cells, call.constant(steps)), inside)
     signs = backend.corner_signs(corners, inside)
     # Only these have vertices, and only these lie round a cut edge or across an ambiguous face.
     (surface,) = backend.arrays.where(call.constant(cube.PATCH_COUNTS)[signs])

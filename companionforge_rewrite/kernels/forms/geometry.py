@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.kernels.backend import Groups, Table, Tensor, Triple
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.forms.checks import check_limits
@@ -42,5 +43,17 @@ def active_sites(
     padding = _padding(kernel, dilation, attributes["padding"])
     geometry = tuple(kernel), stride, dilation, padding, tuple(out_shape.tolist())
     sites, rows = backend.reached_sites(coords, attributes["batch_column"], geometry)
+    if attributes["batch_limits"] and (column := attributes["batch_column"]) >= 0:
+        _check_items(call, sites[:, column], rows)
     sites, groups = backend.sorted_groups(sites, attributes["sort_order"])
     return sites, rows, groups
+
+
+def _check_items(call: Call[Any], items: Tensor, rows: Tensor) -> None:
+    least, greatest = call.attributes["batch_limits"]
+    if len(items) and not least <= int(items.min()) <= int(items.max()) <= greatest:
+        place = call.backend.arrays.where((items < least) | (items > greatest))[0][0]
+        raise InputError(
+            f"row {int(rows[place])} of coords has batch item {int(items[place])}, outside "
+            f"batch_limits={[least, greatest]}"
+        )

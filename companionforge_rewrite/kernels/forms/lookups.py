@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from companionforge_rewrite.errors import InputError
-from companionforge_rewrite.kernels.backend import NO_FAULT, Search, Table, Tensor
+from companionforge_rewrite.kernels.backend import MISSING, NO_FAULT, Search, Table, Tensor
 from companionforge_rewrite.kernels.call import Call
-from companionforge_rewrite.kernels.forms.checks import refuse_repeat
+from companionforge_rewrite.kernels.forms.repeats import check_equal, noun_for, refuse_repeat
 
 OWN_KEY = np.zeros(1, np.int64)  # the steps of a search for each query itself
 _NO_GRID = [-1]
@@ -55,16 +55,42 @@ def by_coords(call: Call[Any], coords: Tensor, origins: Tensor, offsets: Table) 
     return Search(coords, origins, call.constant(offsets), 0, call.attributes["batch_column"])
 
 
-def as_table(call: Call[Any], search: Search) -> Tensor:
+def find_winners(call: Call[Any], search: Search, table: Tensor) -> int:
+    """As `Backend.find`, with the row that the node reads at a repeated key."""
+    last_wins = call.attributes["repeats"] in ("last", "equal")
+    return call.backend.find(call, search._replace(last_wins=last_wins), table)
+
+
+def look_up(call: Call[Any], search: Search, table: Tensor, as_given: Tensor | None = None) -> bool:
+    """Fill `table`, and say whether a key is repeated. An error quotes the keys `as_given`."""
+    row, keys = find_winners(call, search, table), search.keys if as_given is None else as_given
+    if row != NO_FAULT and call.attributes["repeats"] == "error":
+        refuse_repeat(call, noun_for(keys), keys, row)
+    return row != NO_FAULT
+
+
+def settle_repeats(
+    call: Call[Any], keys: Tensor, values: Tensor, table: Tensor, is_read: Tensor | None = None
+) -> None:
+    """Check the rows of `values` that a table reads at repeated keys, and set its own taps."""
+    arrays, own_taps = call.backend.arrays, call.attributes.get("own_taps") or ()
+    for tap in own_taps:
+        table[:, tap] = MISSING
+    if call.attributes["repeats"] == "equal":
+        reads = table if is_read is None else table[is_read]
+        check_equal(call, noun_for(keys), keys, values, reads)
+    for tap in own_taps:
+        table[:, tap] = arrays.arange(len(table), device=table.device)
+
+
+def as_table(call: Call[Any], search: Search, values: Tensor | None = None) -> Tensor:
+    """The row that each tap reads, of `values` if the op has them."""
     table = empty_table(call, search)
-    refuse_repeated_key(call, search.keys, call.backend.find(call, search, table))
+    if look_up(call, search, table) and values is not None:
+        settle_repeats(call, search.keys, values, table)
     return table
 
 
 def empty_table(call: Call[Any], search: Search) -> Tensor:
     arrays, shape = call.backend.arrays, (len(search.queries), len(search.steps))
     return arrays.empty(shape, dtype=arrays.int32, device=search.keys.device)
-
-
-def refuse_repeated_key(call: Call[Any], keys: Tensor, row: int) -> None:
-    refuse_repeat(call, "key" if keys.ndim == 1 else "voxel", keys, row)

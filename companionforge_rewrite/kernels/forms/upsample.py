@@ -21,6 +21,8 @@ def coordinate(call: Call[Any], features: Tensor, coords: Tensor, fine_coords: T
     check_limits(call, "the parents of fine_coords", cells)
     if orphans != "zero" and len(cells) and not len(features):
         raise InputError(f"row 0 of fine_coords has no parent, and there is no {orphans} row")
-    parents = as_table(call, by_coords(call, coords, cells, as_columns(NO_SHIFT, batch_column)))
+    parents = as_table(
+        call, by_coords(call, coords, cells, as_columns(NO_SHIFT, batch_column)), features
+    )
     stand_in = {"zero": MISSING, "first": 0, "last": len(features) - 1}[orphans]
     call.backend.gather(call, parents.ravel(), stand_in)

@@ -29,10 +29,9 @@ from companionforge_rewrite.kernels.triton.launching import (
     block_of,
     items,
     load_rows,
-    row_at,
     store_rows,
 )
-from companionforge_rewrite.kernels.triton.lookup import fill_table
+from companionforge_rewrite.kernels.triton.lookup import find
 from companionforge_rewrite.kernels.triton.resample import reduce_groups
 from companionforge_rewrite.kernels.triton.tensors import Device, uploaded
 
@@ -57,9 +56,9 @@ def convolve_table(call: Call[Device], table: Tensor, zeros_before: int, length:
 def convolve_search(call: Call[Device], search: Search, table: Tensor | None) -> int:
     if table is None:
         table = empty_table(call, search)
-    repeat = fill_table(search, table)
-    _convolve(call, table)
-    return row_at(repeat)
+    if (repeat := find(call, search, table)) == NO_FAULT:
+        _convolve(call, table)
+    return repeat
 
 
 def convolve_parents(call: Call[Device], table: Tensor, family: Family) -> None:
@@ -147,7 +146,7 @@ def _multiply(
     _list_taps[blocks,](table, order, tap_lists, rows, tap_count, block_rows)
     _gather_and_multiply[blocks, triton.cdiv(out_channels, block_out)](
         features,
-        weight,
+        weight.to(features.dtype),  # repeated rows of features are summed in float32
         bias,
         table,
         order,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from companionforge_rewrite.kernels.backend import MISSING, Search
+from companionforge_rewrite.kernels.backend import MISSING, NO_FAULT, Search
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.triton.launching import (
     Kernel,
@@ -26,14 +26,12 @@ _EMPTY = tl.constexpr(MISSING)
 _GOLDEN_RATIO = tl.constexpr(0x9E3779B97F4A7C15)
 
 
-def find(_: Call[Device], search: Search, table: Tensor) -> int:
-    return row_at(fill_table(search, table))
-
-
-def fill_table(search: Search, table: Tensor) -> Tensor:
-    """As `find`, without waiting for the fault."""
-    keys, queries, steps, period, _ = search
-    slots, _, repeat = _index(keys)
+def find(call: Call[Device], search: Search, table: Tensor) -> int:
+    keys, queries, steps, period, _, last_wins = search
+    slots, homes, fault = _index(keys)
+    if (repeat := row_at(fault)) != NO_FAULT and last_wins:
+        rows = torch.arange(len(keys), dtype=slots.dtype, device=keys.device)
+        slots.scatter_reduce_(0, homes.long(), rows, "amax")
     _probe.over(table.numel())(
         keys,
         queries,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from companionforge_rewrite.kernels.backend import MISSING, Groups
+from companionforge_rewrite.kernels.backend import MISSING, RUN, Groups
 from companionforge_rewrite.kernels.call import Call
 from companionforge_rewrite.kernels.triton.interpreter import loop_end
 from companionforge_rewrite.kernels.triton.launching import (
@@ -19,6 +19,7 @@ from companionforge_rewrite.kernels.triton.launching import (
 from companionforge_rewrite.kernels.triton.tensors import Device
 
 _TILE = 2048
+_RUN = tl.constexpr(RUN)
 _BITS = {2: torch.int16, 4: torch.int32}
 
 
@@ -30,10 +31,10 @@ def _tiling(output: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
     return grid, {"rows": rows, "CHANNELS": channels, "BLOCK": _TILE // width, "WIDTH": width}
 
 
-def reduce(call: Call[Device], groups: Groups) -> None:
-    features, attributes = call.inputs[0], call.attributes
-    output = call.output(0, (len(groups.starts) - 1, features.shape[1]))
-    reduce_groups(features, groups, output, attributes["reduction"], attributes.get("empty", 0.0))
+def reduce(
+    call: Call[Device], groups: Groups, output: Tensor, reduction: str, empty: float
+) -> None:
+    reduce_groups(call.inputs[0], groups, output, reduction, empty)
 
 
 def reduce_groups(
@@ -63,6 +64,30 @@ def subdivide(call: Call[Device], keep: Tensor | None, factors: Tensor, offsets:
     return total
 
 
+@triton.jit
+def _reduce_run(
+    features: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    steps: tl.tensor,
+    columns: tl.tensor,
+    REDUCTION: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """For each group, the first `steps` of the `counts` rows that are listed from `members` on."""
+    start = -float("inf") if REDUCTION == "max" else 0
+    result = tl.full((counts.shape[0], columns.shape[0]), start, tl.float32)
+    for place in range(loop_end(steps)):
+        is_left = place < counts
+        member = tl.load(members + place, is_left, 0)
+        row = load_rows(features, member, is_left, columns, CHANNELS).to(tl.float32)
+        if REDUCTION == "max":
+            result = tl.where(is_left[:, None] & ((row > result) | (row != row)), row, result)
+        else:
+            result += row
+    return result
+
+
 @Kernel
 def _reduce(
     features: tl.tensor,
@@ -81,19 +106,17 @@ def _reduce(
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     start = tl.load(starts + groups, is_live, 0)
     counts = (tl.load(starts + groups + 1, is_live, 0) - start).to(tl.int32)
-    result = tl.full((BLOCK, WIDTH), -float("inf") if REDUCTION == "max" else 0, tl.float32)
-    for place in range(loop_end(tl.max(counts))):
-        is_left = place < counts
-        member = tl.load(members + start + place, is_left, 0)
-        row = load_rows(features, member, is_left, columns, CHANNELS).to(tl.float32)
-        if REDUCTION == "max":
-            result = tl.where(is_left[:, None] & ((row > result) | (row != row)), row, result)
-        else:
-            result += row
-    if REDUCTION == "mean":
-        result = tl.div_rn(result, counts.to(tl.float32)[:, None])
-    if REDUCTION == "mean_with_self":
-        result = tl.div_rn(result, (counts + 1).to(tl.float32)[:, None])
+    most, divisors = tl.max(counts), counts[:, None] + (REDUCTION == "mean_with_self")
+    if REDUCTION == "max" or most <= _RUN:
+        result = _reduce_run(features, members + start, counts, most, columns, REDUCTION, CHANNELS)
+        if REDUCTION == "mean" or REDUCTION == "mean_with_self":
+            result = tl.div_rn(result, divisors.to(tl.float32))
+    else:
+        totals = tl.zeros((BLOCK, WIDTH), tl.float64)
+        for first in range(0, loop_end(most), _RUN):
+            run, steps = members + start + first, tl.minimum(most - first, _RUN)
+            totals += _reduce_run(features, run, counts - first, steps, columns, "sum", CHANNELS)
+        result = (totals if REDUCTION == "sum" else totals / divisors).to(tl.float32)
     result = tl.where(counts[:, None] == 0, empty, result)
     store_rows(output, groups, is_live, columns, CHANNELS, result)
 
