@@ -6,7 +6,6 @@ false, and whose name is the message: a runtime quotes the name of the node that
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Mapping
 
@@ -32,11 +31,11 @@ def require(graph: ir.Graph, conditions: Mapping[str, ir.Value]) -> None:
     outputs = dict.fromkeys(value for value in graph.outputs if _is_tensor(value))
     shapes = [tape.op("Shape", [value]) for value in outputs]
     table = tape.op("Constant", [], {"value": ir.tensor(np.zeros(1, np.int64))})
-    zeros = []
+    zero = None
     for message, holds in reversed([*conditions.items()]):
         index = tape.op("Cast", [tape.op("Not", [holds])], {"to": ir.DataType.INT64})
-        zeros.append(tape.op("Gather", [table, index], name=f"{_MARK}{message}."))
-    zero = functools.reduce(lambda a, b: tape.op("Add", [a, b]), zeros)
+        own = tape.op("Gather", [table, index], name=f"{_MARK}{message}.")
+        zero = own if zero is None else tape.op("Add", [zero, own])
     checked = {}
     for value, shape in zip(outputs, shapes, strict=True):
         # A zero in the shape copies that axis, which is right as the ranks are equal.
@@ -55,10 +54,11 @@ def _is_tensor(value: ir.Value) -> bool:
 
 def is_assertion(node: ir.Node) -> bool:
     """Whether a node is a Gather that can only give zero or fail, and so must not be folded."""
-    if (node.domain, node.op_type) != ("", "Gather") or node.inputs[0] is None:
+    if (node.domain, node.op_type, len(node.inputs)) != ("", "Gather", 2):
         return False
-    table, index = node.inputs[0].const_value, node.inputs[1] and node.inputs[1].producer()
-    is_flag = index is not None and index.op_type == "Cast"
+    data, index = node.inputs
+    table, cast = data.const_value if data else None, index.producer() if index else None
+    is_flag = cast is not None and cast.op_type == "Cast"
     return is_flag and table is not None and table.shape == (1,) and not table.numpy().any()
 
 

@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 import torch
+from torch.overrides import TorchFunctionMode
 
 from companionforge_rewrite import files
 from companionforge_rewrite.api import optimize
 from companionforge_rewrite.comparison import TOLERANCES
 from companionforge_rewrite.errors import ExportError
-from companionforge_rewrite.pytorch import checking
-from companionforge_rewrite.pytorch.branches import Branches
-from companionforge_rewrite.pytorch.open_sizes import OpenSizes
-from companionforge_rewrite.pytorch.signature import (
+from companionforge_rewrite.pytorch import checking, spconv
+from companionforge_rewrite.pytorch.axes import (
     Axes,
-    Call,
-    Tensors,
+    by_name,
     check_axes,
-    cloned,
     voxel_axes,
     with_fewer_rows,
 )
-from companionforge_rewrite.pytorch.spconv_layers import stand_in_for_spconv, traceable_tensors
-from companionforge_rewrite.pytorch.tracing import trace, translate
+from companionforge_rewrite.pytorch.joining import join
+from companionforge_rewrite.pytorch.open_sizes import OpenSizes
+from companionforge_rewrite.pytorch.paths import explore
+from companionforge_rewrite.pytorch.readings import Readings
+from companionforge_rewrite.pytorch.signature import Call, Tensors, cloned
+from companionforge_rewrite.pytorch.tracing import Tracer
 from companionforge_rewrite.report import Report
 from companionforge_rewrite.runtime import register_kernels
 
@@ -66,42 +70,70 @@ def export(
     if fuse:
         register_kernels(ort.SessionOptions())  # the check needs them, so fail before the work
     call = Call(module, args, kwargs or {})
-    axes = voxel_axes(call.inputs) if dynamic_axes is None else dynamic_axes
-    check_axes(call.inputs, axes)
-    examples = _examples(call, [Call(module, other, kwargs or {}) for other in check_args], axes)
+    examples = _examples(call, [Call(module, other, kwargs or {}) for other in check_args])
     twin = _copy(module)
 
-    def eager(inputs: Tensors) -> Tensors:
-        with torch.no_grad(), _not_training(module):
-            # A fresh copy, as forward may keep something of its input.
-            return call.run(copy.deepcopy(twin), cloned(inputs))
+    def run(forwards: spconv.Forwards, inputs: Tensors, *watchers: TorchFunctionMode) -> Tensors:
+        # A fresh copy, as forward may keep something of its input.
+        fresh, inputs = spconv.with_forwards(copy.deepcopy(twin), forwards), cloned(inputs)
+        with torch.no_grad(), _not_training(module), contextlib.ExitStack() as stack:
+            for watcher in watchers:
+                stack.enter_context(watcher)
+            return call.run(fresh, inputs)
 
-    with OpenSizes() as sizes:
-        wanted = {label: _reference(eager, label, inputs) for label, inputs in examples.items()}
-    names = list(output_names or wanted[_EXAMPLE])
-    if len({*names} - {*call.inputs}) != len(names) or len(names) != len(wanted[_EXAMPLE]):
-        raise ExportError(f"output_names takes a new name for each of {list(wanted[_EXAMPLE])}")
+    def runs_on(inputs: Tensors) -> bool:
+        # On a GPU, an index out of range would spoil the process.
+        fresh = spconv.with_forwards(copy.deepcopy(twin).cpu(), spconv.STAND_INS)
+        with contextlib.suppress(Exception), torch.no_grad(), _not_training(module):
+            return bool(call.run(fresh, cloned({name: x.cpu() for name, x in inputs.items()})))
+        return False
+
+    axes = voxel_axes([*examples.values()], runs_on) if dynamic_axes is None else dynamic_axes
+    check_axes(call.inputs, axes)
+    if axes and all(len({x[name].shape for x in examples.values()}) == 1 for name in axes):
+        examples[_FEWER] = with_fewer_rows(call.inputs, itertools.chain(*by_name(axes).values()))
+
+    sizes, readings, wanted = OpenSizes(), [], {}
+    for label, inputs in examples.items():
+        readings.append(Readings([*inputs.values()]))
+        with _failing_on(label):
+            wanted[label] = run(spconv.STAND_INS, inputs, sizes, readings[-1])
+            if spconv.has_layers(twin):  # the stand-ins have refused what would crash it
+                wanted[label] = run(spconv.REAL, inputs)
+    results = list(wanted[_EXAMPLE])
+    names = list(output_names or results)
+    if len({*names} - {*call.inputs}) != len(names) or len(names) != len(results):
+        raise ExportError(f"output_names takes a new name for each of {results}")
     if tolerance is None:
         dtypes = {x.dtype for x in (*module.parameters(), *call.inputs.values())}
         tolerance = TOLERANCES["float16" if torch.float16 in dtypes else "float32"]
-    branches = Branches()
-    with traceable_tensors(), _not_training(module):
-        program = trace(lambda: copy.deepcopy(twin), call, sizes, branches, axes)
-    branches.check(program, [list(inputs.values()) for inputs in examples.values()])
-    model = translate(program, call, axes, names, opset)
+
+    def to_trace() -> torch.nn.Module:
+        weights = {id(weight): weight for weight in twin.parameters()}  # which tracing only reads
+        return spconv.with_forwards(copy.deepcopy(twin, weights), spconv.STAND_INS)
+
+    with spconv.traceable_tensors(), _not_training(module):
+        paths = explore(Tracer(to_trace, call, axes, results, sizes, readings, opset).path)
+    model = join(paths, names)
     report = optimize(model) if fuse else None
+    crossings = []
 
     def check(draft: Path) -> None:
-        checker = checking.Checker(draft, eager, tolerance, is_fused=fuse)
+        checker = checking.Checker(draft, partial(run, spconv.REAL), tolerance, is_fused=fuse)
         for label, inputs in examples.items():
-            checker.check(label, inputs, wanted[label])
+            if differences := checker.check(label, inputs, wanted[label]):
+                crossings.append(f"on {label}, {' and '.join(differences)}")
 
     files.save(model, Path(path), external=False, check=check)
-    return report and report.checked(f"same outputs as the module on {' and '.join(examples)}")
+    evidence = f"same outputs as the module on {' and '.join(examples)}"
+    if crossings:
+        evidence = f"rounding takes values across a threshold, so that {'; '.join(crossings)}"
+        warnings.warn(f"the file differs from the module: {evidence}", stacklevel=2)
+    return report and report.checked(evidence)
 
 
-def _examples(call: Call, others: Sequence[Call], axes: Axes) -> dict[str, Tensors]:
-    """The inputs to check on, by label. One has other sizes than were traced."""
+def _examples(call: Call, others: Sequence[Call]) -> dict[str, Tensors]:
+    """The inputs to check on, by label."""
     examples = {_EXAMPLE: call.inputs}
     for number, other in enumerate(others):
         label = f"check_args[{number}]"
@@ -110,8 +142,6 @@ def _examples(call: Call, others: Sequence[Call], axes: Axes) -> dict[str, Tenso
         if other.settings != call.settings:
             raise ExportError(f"{label} has {other.settings}, but the model fixes {call.settings}")
         examples[label] = other.inputs
-    if axes and all(len({x[name].shape for x in examples.values()}) == 1 for name in axes):
-        examples[_FEWER] = with_fewer_rows(call.inputs, axes)
     return examples
 
 
@@ -129,7 +159,7 @@ def _not_training(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _copy(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy in eval mode, with our layers in place of spconv's."""
+    """A copy in eval mode."""
     memo: dict[int, Any] = {}
     for part in module.modules():
         # What a run with gradients has left behind cannot be copied as it is.
@@ -140,13 +170,13 @@ def _copy(module: torch.nn.Module) -> torch.nn.Module:
     except Exception as error:  # an attribute's own code may raise anything
         raise ExportError(f"export needs a deepcopy of the module, which fails: {error}") from error
     twin.eval()
-    stand_in_for_spconv(twin)
     return twin
 
 
-def _reference(eager: checking.Eager, label: str, inputs: Tensors) -> Tensors:
+@contextlib.contextmanager
+def _failing_on(label: str) -> Iterator[None]:
     try:
-        return eager(inputs)
+        yield
     except ExportError:
         raise
     except Exception as error:  # the module's own code may raise anything

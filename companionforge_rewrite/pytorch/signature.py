@@ -15,7 +15,6 @@ from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch.layers import SparseTensor
 
 Tensors = dict[str, torch.Tensor]
-Axes = Mapping[str, Mapping[int, str]]
 
 _NUMBERS = {
     bool | torch.SymBool: torch.bool,
@@ -112,41 +111,6 @@ def _outputs(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
             raise ExportError(f"forward returns a {type(value).__name__}: return its tensors")
         for key, item in parts.items():
             yield from _outputs(f"{name}_{key}" if name else str(key), item)
-
-
-def voxel_axes(inputs: Tensors) -> Axes:
-    """The axes that count voxels: the rows of each coords, and any axis of that length."""
-    tensors = [tensor for tensor in inputs.values() if tensor.ndim]
-    coords = [x for x in tensors if x.shape[1:] in ((3,), (4,)) and not x.is_floating_point()]
-    counts = dict.fromkeys(len(x) for x in coords or tensors[:1])
-    names = {count: f"voxels_{n + 1}" if n else "voxels" for n, count in enumerate(counts)}
-    axes = {}
-    for name, tensor in inputs.items():
-        if found := [axis for axis, size in enumerate(tensor.shape) if size in names]:
-            axes[name] = {found[0]: names[tensor.shape[found[0]]]}
-    return axes
-
-
-def check_axes(inputs: Tensors, axes: Axes) -> None:
-    for name, own in axes.items():
-        if name not in inputs:
-            raise ExportError(f"dynamic_axes names {name!r}, but the inputs are {list(inputs)}")
-        if not isinstance(own, Mapping):
-            raise ExportError(f"dynamic_axes must name each axis of {name}, as in {{0: 'voxels'}}")
-        for axis in own:
-            if axis not in range(inputs[name].ndim):
-                raise ExportError(f"dynamic_axes gives {name} an axis {axis}, which it lacks")
-            if (size := inputs[name].shape[axis]) < 2:
-                raise ExportError(f"axis {axis} of {name} has length {size}: give 2 or more rows")
-
-
-def with_fewer_rows(inputs: Tensors, axes: Axes) -> Tensors:
-    """The same inputs, without the last third or so along each dynamic axis."""
-    fewer = dict(inputs)
-    for name, own in axes.items():
-        for axis in own:
-            fewer[name] = fewer[name].narrow(axis, 0, inputs[name].shape[axis] * 2 // 3)
-    return fewer
 
 
 def cloned(inputs: Tensors) -> Tensors:

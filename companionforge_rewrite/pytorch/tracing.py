@@ -1,4 +1,4 @@
-"""Tracing a module into a standard-op model, with sizes that depend on data left open."""
+"""Tracing one path through a module into a standard-op model, with its sizes left open."""
 
 from __future__ import annotations
 
@@ -8,23 +8,29 @@ import logging
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
-import onnxscript.optimizer
+import onnxscript
 import torch
-from onnx_ir.passes import common as passes
-from onnxscript.rewriter import RewriteRuleSet
-from onnxscript.rewriter.rules import common
+from torch._guards import detect_fake_mode
 from torch.fx.experimental import _config
 
 from companionforge_rewrite.errors import ExportError
-from companionforge_rewrite.pytorch.branches import Branches
+from companionforge_rewrite.pytorch import callers
+from companionforge_rewrite.pytorch.axes import Axes, by_name
+from companionforge_rewrite.pytorch.decisions import Decisions, general_paths
 from companionforge_rewrite.pytorch.open_sizes import OpenSizes
-from companionforge_rewrite.pytorch.signature import Axes, Call, cloned
-from companionforge_rewrite.pytorch.translations import TRANSLATIONS, order_scatters
+from companionforge_rewrite.pytorch.paths import DeadEndError, Path
+from companionforge_rewrite.pytorch.readings import Readings
+from companionforge_rewrite.pytorch.signature import Call, Tensors
+from companionforge_rewrite.pytorch.symbols import sizes_from_zero
+from companionforge_rewrite.pytorch.tidying import tidy
+from companionforge_rewrite.pytorch.translations import TRANSLATIONS
+from companionforge_rewrite.pytorch.translations.operands import length_of
 
-_SCOPES = "pkg.torch.onnx.name_scopes"
+_TRANSLATIONS = TRANSLATIONS | {torch.ops.companionforge.size.default: length_of}
 
 
 @contextlib.contextmanager
@@ -40,74 +46,142 @@ def _quiet() -> Iterator[None]:
 
 
 class _Flat(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module, call: Call) -> None:
+    """Takes a list of tensors. Gives the outputs, the conditions and then the assumptions."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        call: Call,
+        axes: Axes,
+        results: list[str],
+        decisions: Decisions,
+    ) -> None:
         super().__init__()
-        self.module, self._call = module, call
+        self.module, self._call, self._axes, self._decisions = module, call, axes, decisions
+        self._results = results
 
     def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        outputs = self._call.run(self.module, dict(zip(self._call.inputs, inputs, strict=True)))
-        return [x.clone() for x in outputs.values()]  # each needs a value of its own to name
+        named, decisions = dict(zip(self._call.inputs, inputs, strict=True)), self._decisions
+        with decisions.steering(inputs):
+            for (first, axis), *others in by_name(self._axes).values():
+                for other, its_axis in others:
+                    sizes = named[first].shape[axis], named[other].shape[its_axis]
+                    words = f"axis {axis} of {first} is as long as axis {its_axis} of {other}"
+                    decisions.tie(*sizes, words)
+            outputs = self._call.run(self.module, named)
+            copies = [x.clone() for x in outputs.values()]  # each needs a value of its own to name
+        if list(outputs) != self._results:
+            raise ExportError(f"forward returns {list(outputs)}, and not {self._results}")
+        return [*copies, *decisions.conditions, *decisions.assumed.values()]
 
 
-@contextlib.contextmanager
-def _as_export_error() -> Iterator[None]:
-    try:
-        with _quiet():
-            yield
-    except ExportError:
-        raise
-    except Exception as error:  # the module's own code may raise anything
-        raise ExportError(f"PyTorch cannot export the module: {_cause(error)}") from error
+@dataclass(frozen=True)
+class Tracer:
+    """Traces a `copy()` of the module, whose results have the names `results` in Python."""
 
+    copy: Callable[[], torch.nn.Module]
+    call: Call
+    axes: Axes
+    results: list[str]
+    sizes: OpenSizes
+    examples: Sequence[Readings]
+    opset: int
 
-def trace(
-    copy: Callable[[], torch.nn.Module],
-    call: Call,
-    sizes: OpenSizes,
-    branches: Branches,
-    axes: Axes,
-) -> torch.export.ExportedProgram:
-    """Trace a `copy()` of the module."""
-    dynamic = [dict.fromkeys(axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in call.inputs]
+    def path(self, forced: Sequence[bool], lengths: Mapping[int, int]) -> Path:
+        """The path on which the first decisions come out as `forced`, as they do on `lengths`."""
+        inputs = self._resized(lengths)
+        try:
+            return self._path(forced, inputs, ("int", "len"))
+        except DeadEndError as error:
+            if not (forced and error.is_raised):
+                with contextlib.suppress(ExportError):  # it may need the real `int`, as a dtype
+                    return self._path(forced, inputs, ("len",))
+            raise
 
-    def attempt(*builtins: str) -> torch.export.ExportedProgram:
-        flat = _Flat(copy(), call).eval()
-        flat.forward = sizes.tracing(builtins)(branches.recording()(flat.forward))  # type: ignore[method-assign]
-        # As torch.onnx.export has it, so that the trace holds for one row too.
-        with _as_export_error(), torch.no_grad(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    def _resized(self, lengths: Mapping[int, int]) -> Tensors:
+        """Inputs to trace on. The tracer reads no values, but it does hold operators to sizes."""
+        inputs = self.call.inputs
+        every = [(name, axis) for name, x in inputs.items() for axis in range(x.ndim)]
+        shapes = {name: list(x.shape) for name, x in inputs.items()}
+        for group in by_name(self.axes).values():
+            for name, axis in group:
+                own = shapes[name][axis]
+                changed = (n for slot, n in lengths.items() if every[slot] in group and n != own)
+                shapes[name][axis] = next(changed, own)
+        return {name: x.new_empty(shapes[name]) for name, x in inputs.items()}
+
+    def _path(self, forced: Sequence[bool], inputs: Tensors, builtins: Sequence[str]) -> Path:
+        decisions = Decisions(self.examples, forced)
+        try:
+            with _quiet():
+                program = self._trace(decisions, inputs, builtins, is_example=not forced)
+                model = self._translate(program)
+        except ExportError as error:
+            raise DeadEndError(str(error), decisions.taken) from error
+        except Exception as error:  # the module's own code may raise anything
+            message = f"PyTorch cannot export the module: {_cause(error)}"
+            raise DeadEndError(message, decisions.taken, _is_raised_by_module(error)) from error
+        values = iter(model.graph.outputs)
+        outputs = [next(values) for _ in self.results]
+        conditions = [next(values) for _ in decisions.taken]
+        assumed = dict(zip(decisions.assumed, values, strict=True))
+        return Path(model, outputs, decisions.taken, conditions, assumed)
+
+    def _trace(
+        self, decisions: Decisions, inputs: Tensors, builtins: Sequence[str], *, is_example: bool
+    ) -> torch.export.ExportedProgram:
+        # Only a side path, such as that for no rows, may fix a size.
+        kind = torch.export.Dim.DYNAMIC if is_example else torch.export.Dim.AUTO
+        dynamic = [dict.fromkeys(self.axes.get(name, ()), kind) for name in self.call.inputs]
+        flat = _Flat(self.copy(), self.call, self.axes, self.results, decisions).eval()
+        with (
+            torch.no_grad(),
+            self.sizes.tracing(builtins),
+            sizes_from_zero(),
+            general_paths(),
+            _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        ):
             return torch.export.export(
                 flat,
-                (list(cloned(call.inputs).values()),),
+                (list(inputs.values()),),
                 dynamic_shapes=(dynamic,),
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
 
-    try:
-        return attempt("int", "len")
-    except ExportError:
-        with contextlib.suppress(ExportError):  # the module may need the real `int`, as a dtype
-            return attempt("len")
-        raise
+    def _translate(self, program: torch.export.ExportedProgram) -> ir.Model:
+        inputs, axes = self.call.inputs, self.axes
+        with general_paths():
+            exported = torch.onnx.export(
+                program,
+                input_names=list(inputs),
+                dynamic_shapes=([dict(axes.get(name, {})) for name in inputs],),
+                opset_version=self.opset,
+                custom_translation_table=_TRANSLATIONS,
+                optimize=False,  # the optimiser changes numbers
+                verbose=False,
+            )
+        assert exported is not None
+        model = exported.model
+        if _fixes_a_size(program):  # its checks must not be folded by what they are to check
+            for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+                value.shape = value.shape and ir.Shape([None] * len(value.shape))
+        for value, (name, tensor) in zip(model.graph.inputs, inputs.items(), strict=True):
+            own = axes.get(name, {})
+            value.shape = ir.Shape([own.get(axis, n) for axis, n in enumerate(tensor.shape)])
+        tidy(model)
+        return model
 
 
-def translate(
-    program: torch.export.ExportedProgram, call: Call, axes: Axes, outputs: list[str], opset: int
-) -> ir.Model:
-    with _as_export_error():
-        exported = torch.onnx.export(
-            program,
-            input_names=list(call.inputs),
-            output_names=outputs,
-            dynamic_shapes=([dict(axes.get(name, {})) for name in call.inputs],),
-            opset_version=opset,
-            custom_translation_table=TRANSLATIONS,
-            optimize=False,  # the optimiser changes numbers
-            verbose=False,
-        )
-    assert exported is not None
-    _tidy(exported.model)
-    return exported.model
+def _fixes_a_size(program: torch.export.ExportedProgram) -> bool:
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    env = mode.shape_env if mode else None
+    return env is not None and any(size.is_number for size in env.replacements.values())
+
+
+def _is_raised_by_module(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return not callers.is_library(frame) and error.__cause__ is None
 
 
 def _cause(error: BaseException) -> str:
@@ -118,7 +192,7 @@ def _cause(error: BaseException) -> str:
     if "inferred a static shape" in text:
         text += " The module fixes the voxel count: keep sizes out of Python's loops and NumPy."
     if "data-dependent" in text:
-        text += " Python cannot branch on a tensor's value: take both paths, with torch.where."
+        text += " Python cannot loop over or index by a number that comes from a tensor's value."
     libraries = [os.path.dirname(str(m.__file__)) + os.sep for m in (torch, onnxscript, ir)]
     frames = [
         frame
@@ -126,30 +200,3 @@ def _cause(error: BaseException) -> str:
         if not frame.filename.startswith((*libraries, os.path.dirname(__file__), "<"))
     ]
     return f"{text}\n{traceback.format_list(frames[-1:])[0]}".rstrip() if frames else text
-
-
-def _may_fold(node: ir.Node) -> bool | None:
-    """Refuse the nodes that may make something large. None leaves it to the folder's own limits."""
-    return False if node.op_type in ("ConstantOfShape", "Expand", "Pad", "Range", "Tile") else None
-
-
-def _tidy(model: ir.Model) -> None:
-    passes.InlinePass()(model)
-    passes.NameFixPass()(model)
-    onnxscript.optimizer.fold_constants(model, should_fold=_may_fold)
-    RewriteRuleSet([common.collapse_slice_rule, common.no_op_transpose_rule]).apply_to_model(model)
-    passes.IdentityEliminationPass()(model)
-    order_scatters(model)
-    passes.RemoveUnusedNodesPass()(model)
-    passes.RemoveUnusedOpsetsPass()(model)
-    for weight in list(model.graph.initializers.values()):
-        name = str(weight.name).removeprefix("module.")
-        weight.name = weight.name if name in model.graph.initializers else name
-    # The rest of the exporter's notes hold source code and the paths of its files.
-    model.graph.metadata_props.clear()
-    for node in model.graph.all_nodes():
-        scopes = node.metadata_props.get(_SCOPES, "")
-        node.metadata_props.clear()
-        if scopes:
-            node.metadata_props[_SCOPES] = scopes.replace("'module.", "'").replace("'module', ", "")
-    passes.NameFixPass()(model)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from torch import nn
 
 import companionforge_rewrite as cf
 from companionforge_rewrite import files
+from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.pytorch import ExportError, checking, export, layers
 
 
@@ -39,8 +41,8 @@ def test_inputs_and_outputs_are_named_and_only_voxel_counts_are_dynamic(tmp_path
     graph = onnx.load(path).graph
     assert shapes(graph.input) == {
         "batch_feats": ["voxels", 4],
-        "batch_coords": ["voxels", 4],
-        "fine": ["voxels_2", 3],
+        "batch_coords": ["voxels_2", 4],
+        "fine": ["voxels_3", 3],
         "style": [1, 4],
     }
     assert list(shapes(graph.output)) == ["pair_sum", "pair_count", "fine_out", "rest_1"]
@@ -96,13 +98,8 @@ class Frozen:
     [
         (Frozen(), r"differs from the module on fewer voxels: output\[0, 0\]"),
         (lambda feats, _: feats + torch.rand_like(feats), "differs from the module on the example"),
-        (lambda feats, _: feats if len(feats) < 5000 else -feats, "another path on 10007 rows"),
-        (lambda feats, _: feats if len(feats) % 2 else -feats, "another path on 19 rows"),
-        (lambda feats, _: feats if len(feats) % 8 else -feats, "another path on 152 rows"),
-        (lambda feats, _: -feats if len(feats) == 600 else feats, "another path on 600 rows"),
-        (lambda feats, _: feats if len(feats) < 2**22 else -feats, "another path on 4194304"),
-        (lambda feats, c: feats if len(feats) * len(c) < 1e6 else -feats, "another path on 1009"),
-        (lambda feats, _: feats if feats.sum() > 0 else -feats, r"data-dependent(.|\n)*feats.sum"),
+        (lambda feats, _: sum(feats[i] for i in range(len(feats))), "fixes the voxel count"),
+        (lambda feats, c: sum([feats] * int(c.max())), r"data-dependent(.|\n)*c.max"),
         (lambda feats, _: feats.view(150, 4), "fails on fewer voxels.*Give check_args"),
         (lambda feats, _: object(), "forward returns a object"),
     ],
@@ -138,21 +135,37 @@ def test_int_may_still_serve_as_a_dtype(tmp_path):
     assert op_types(onnx.load(tmp_path / "model.onnx")) == ["Cast"]
 
 
-def test_a_module_may_validate_its_sizes(tmp_path):
-    def forward(feats, coords):
-        assert len(feats) < 2**24
-        if len(feats) * len(coords) > 2**50:
-            raise ValueError("too many pairs")
-        return feats * 2 if len(feats) and len(feats) == len(coords) else feats
+class Clouds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = layers.SubMConv3d(4, 4)
 
-    export(Lambda(forward), example(), tmp_path / "model.onnx")
-    assert op_types(onnx.load(tmp_path / "model.onnx")) == ["Mul"]
+    def forward(self, a, b, a_coords, b_coords, queries):
+        first, second = (self.conv(layers.SparseTensor(*x)) for x in ((a, a_coords), (b, b_coords)))
+        return first.features / len(a), second.features / len(b), queries * len(queries)
 
 
-def test_check_args_can_show_that_two_paths_agree(tmp_path):
-    module = Lambda(lambda feats, _: feats * 2 if len(feats) < 200 else feats + feats)
-    export(module, example(), tmp_path / "model.onnx", check_args=[example(1, 300)])
-    assert op_types(onnx.load(tmp_path / "model.onnx")) == ["Mul"]
+def test_axes_share_a_name_only_where_the_module_needs_them_equal(tmp_path):
+    def clouds(*counts):
+        (a, a_coords), (b, b_coords), (queries, _) = (example(*x) for x in enumerate(counts))
+        return a, b, a_coords, b_coords, queries
+
+    export(module := Clouds(), clouds(90, 90, 90), path := tmp_path / "model.onnx", fuse=True)
+    inputs = shapes(onnx.load(path).graph.input)
+    assert [name for name, _ in inputs.values()] == [*["voxels", "voxels_2"] * 2, "voxels_3"]
+    args, session = clouds(40, 70, 5), cf.create_session(path)
+    feed = {name: x.numpy() for name, x in zip(inputs, args, strict=True)}
+    results = tuple(map(torch.from_numpy, session.run(None, feed)))
+    torch.testing.assert_close(results, module(*args))
+    with pytest.raises(InputError, match="axis 0 of a is as long as axis 0 of a_coords"):
+        session.run(None, feed | {"a": feed["b"]})
+
+
+def test_rows_that_are_only_gathered_share_the_name_of_their_coords(tmp_path):
+    module = Lambda(lambda feats, coords: feats[coords[:, 1].argsort(stable=True)])
+    export(module, example(), tmp_path / "model.onnx")
+    inputs = shapes(onnx.load(tmp_path / "model.onnx").graph.input)
+    assert inputs == {"feats": ["voxels", 4], "coords": ["voxels", 4]}
 
 
 @pytest.mark.parametrize(
@@ -169,6 +182,11 @@ def test_check_args_can_show_that_two_paths_agree(tmp_path):
         (example(count=1), {}, "give 2 or more rows"),
         (example(), {"dynamic_axes": {"x": {0: "n"}}}, "the inputs are"),
         (example(), {"dynamic_axes": {"feats": {2: "n"}}}, "which it lacks"),
+        (
+            (example()[0], example(count=9)[1]),
+            {"dynamic_axes": {"feats": {0: "n"}, "coords": {0: "n"}}},
+            "'n' to axes of lengths",
+        ),
         (example(), {"output_names": ["feats"]}, "a new name for each"),
         (example(), {"opset": 11}, "opset must be from 18"),
     ],
@@ -190,7 +208,24 @@ def test_only_rounding_may_take_a_value_across_a_threshold(error, passes, tmp_pa
     inputs = {"feats": feats, "coords": coords}
     checker = checking.Checker(path, eager, 1e-4, is_fused=False)
     with contextlib.nullcontext() if passes else pytest.raises(ExportError, match="output is"):
-        checker.check("it", inputs, eager(inputs))
+        (difference,) = checker.check("it", inputs, eager(inputs))
+        assert difference.startswith("output is int32[")
+
+
+def test_an_output_that_a_threshold_changes_is_not_called_the_same(tmp_path):
+    def forward(feats, coords):
+        if len(feats) == 0:
+            return coords
+        return coords[feats[:, 0] + (0 if torch.compiler.is_compiling() else 1e-6) > 0]
+
+    feats, coords = example()
+    feats[0, 0] = 0
+    kept = int((feats[:, 0] > 0).sum())
+    told = rf"on the example, output is int32\[{kept}, 4\], not int32\[{kept + 1}, 4\]"
+    with pytest.warns(UserWarning, match=told):
+        report = export(Lambda(forward), (feats, coords), tmp_path / "model.onnx", fuse=True)
+    assert re.search(told, str(report))
+    assert "same outputs" not in str(report)
 
 
 def test_without_torch_the_error_names_the_extra():

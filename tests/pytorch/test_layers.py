@@ -5,9 +5,10 @@ import oracles
 import pytest
 import torch
 from building import forms
-from pytorch.modules import Exported, Lambda, example
+from pytorch.modules import Exported, Lambda, as_feed, example
 from torch import nn
 
+import companionforge_rewrite as cf
 from companionforge_rewrite import InputError
 from companionforge_rewrite.pytorch import layers
 
@@ -118,7 +119,6 @@ def test_trellis_names_for_a_convolutions_weights_load():
 @pytest.mark.parametrize(
     ("layer", "coords", "message"),
     [
-        (layers.SubMConv3d(1, 1), [[0, 1, 2], [0, 1, 2]], "row 1 of coords repeats .* row 0"),
         (layers.SubMConv3d(1, 1), [[0, 0, 0], [0, 0, 70000]], "row 1 .* outside the grid"),
         (layers.SubMConv3d(1, 1), [[0, 0], [0, 1]], "coords must be integers of shape"),
         (layers.SubMConv3d(1, 1), [[0, 0, 0]], "2 features for 1 voxels"),
@@ -130,6 +130,36 @@ def test_trellis_names_for_a_convolutions_weights_load():
 def test_bad_input_is_named(layer, coords, message):
     with pytest.raises(InputError, match=message):
         layer(layers.SparseTensor(torch.ones(2, 1), torch.tensor(coords)))
+
+
+def test_coords_that_are_edited_in_place_are_searched_again(tmp_path):
+    def forward(feats, coords, conv, subdivide, *, is_fresh=False):
+        x = conv(layers.SparseTensor(feats, coords.clone()))
+        subdivide(x).coords.zero_()
+        children = subdivide(x).coords
+        x.coords[:, 1:] *= 2
+        return conv(layers.SparseTensor(x.features, x.coords) if is_fresh else x).features, children
+
+    module = Lambda(forward, layers.SubMConv3d(4, 4), layers.Subdivide())
+    wanted = forward(*example(1), *module.parts, is_fresh=True)
+    assert wanted[1].any()
+    with torch.inference_mode():
+        torch.testing.assert_close(module(*example(1)), wanted)
+    Exported(module, example(), tmp_path).assert_gives(example(1), wanted)
+
+
+def test_padded_rows_are_taken_and_a_voxel_that_has_no_key_is_refused(tmp_path):
+    network = layers.SparseSequential(
+        layers.SubMConv3d(4, 4), layers.SubMConv3d(4, 4), layers.SparseConv3d(4, 4, 3, 2, 1)
+    )
+    module = Lambda(lambda f, c, n: [n(layers.SparseTensor(f, c, (6, 6, 6))).features], network)
+    exported = Exported(module, example(), tmp_path)
+    feats, coords = (nn.functional.pad(x, (0, 0, 0, 50)) for x in example(1))
+    exported.assert_gives((feats, coords), module(feats, coords))
+    coords[3, 2] = 70_000
+    for model in (exported.model, exported.fused):
+        with pytest.raises(InputError, match="grid from"):
+            cf.create_session(model).run(None, as_feed((feats, coords)))
 
 
 def every_layer(feats, coords, network, subdivide, mesher):

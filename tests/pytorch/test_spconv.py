@@ -11,7 +11,9 @@ from torch import nn
 from torch.nn import functional
 
 import companionforge_rewrite as cf
+from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.pytorch import ExportError, export, layers
+from companionforge_rewrite.pytorch.spconv import layers as stand_ins
 
 spconv = pytest.importorskip("spconv.pytorch")
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
@@ -132,7 +134,7 @@ def test_new_voxels_come_sorted_and_a_subclass_keeps_its_own_forward(tmp_path):
         def forward(self, x):
             return super().forward(x.replace_feature(2 * x.features))
 
-    module = on_tensor(Doubled(4, 5, 3, (1, 2, 3), 2, 2), spconv.SparseMaxPool3d(2))
+    module = on_tensor(Doubled(4, 5, 3, (1, 2, 3), 2, 2), nn.ReLU(), spconv.SparseMaxPool3d(2))
     exported = Exported(module, TRACED, tmp_path)
     assert [value.name for value in exported.model.graph.output] == ["features", "indices"]
     assert not exported.machinery
@@ -168,7 +170,7 @@ def test_a_grid_whose_size_comes_from_the_data_stays_dynamic(tmp_path):
     exported.assert_gives(OTHERS[0], sorted_rows(by_spconv(module, OTHERS[0])))
     too_wide = as_feed(example()) | {"coords": example()[1].numpy() + np.int32([0, 0, 55_000, 0])}
     for model in (exported.model, exported.fused):
-        with pytest.raises(Exception, match=r"out of data bounds|invalid index"):
+        with pytest.raises(InputError, match="at most 50000 along an axis"):
             cf.create_session(model).run(None, too_wide)
 
 
@@ -198,6 +200,59 @@ def test_a_submanifold_layer_that_spconv_would_answer_otherwise_is_refused(tmp_p
         export(reused, TRACED, tmp_path / "model.onnx")
     with pytest.raises(ExportError, match="has a voxel outside its spatial_shape"):
         export(on_tensor(subm(4, 4, "a")), example(grid=(2, *GRID[::-1])), tmp_path / "model.onnx")
+
+
+def test_the_file_refuses_a_voxel_outside_the_grid_and_takes_an_empty_frame(tmp_path):
+    exported = Exported(
+        on_tensor(spconv.SparseConv3d(4, 4, 2, 2), subm(4, 5, "a")), TRACED, tmp_path
+    )
+    for column, value in ((0, 3), (0, -1), (1, GRID[0]), (3, GRID[2]), (2, -1)):
+        feed = as_feed((TRACED[0], TRACED[1].clone()))
+        feed["coords"][7, column] = value
+        for model in (exported.model, exported.fused):
+            with pytest.raises(InputError, match="inside spconv's batch_size and spatial_shape"):
+                cf.create_session(model).run(None, feed)
+    exported.assert_gives([x[:0] for x in TRACED], [torch.zeros(0, 5), TRACED[1][:0]])
+
+
+def test_a_grid_that_is_longer_than_16_bits(tmp_path):
+    def forward(feats, coords, network):
+        return network(spconv.SparseConvTensor(feats, coords, [100_000, *GRID[1:]], 3)).features
+
+    exported = Exported(module := Lambda(forward, subm(4, 4, "a")), TRACED, tmp_path)
+    assert (forms(exported.report), exported.machinery) == (["coordinate"], [])
+    far = OTHERS[0][0], OTHERS[0][1] + torch.tensor([0, 100_000 - GRID[0], 0, 0]).int()
+    exported.assert_gives(far, [by_spconv(module, far)])
+
+
+def test_indices_that_change_between_layers(tmp_path):
+    def forward(feats, coords, first, second, keyed):
+        x = first(spconv.SparseConvTensor(feats, coords.clone(), [64] * 3, 3))
+        x.indices[:, 1:] *= 2
+        x = second(x)
+        x.indices = x.indices + 1  # which a layer of a known key ignores
+        x = keyed(x)
+        return x.features, x.indices
+
+    module = Lambda(forward, subm(4, 4, "a"), subm(4, 4, None), subm(4, 4, "a"))
+    Exported(module, TRACED, tmp_path).assert_gives(OTHERS[0], by_spconv(module, OTHERS[0]))
+
+
+def test_the_check_runs_spconv_itself(tmp_path, monkeypatch):
+    convolve = stand_ins.convolve
+    monkeypatch.setattr(stand_ins, "convolve", lambda x, w, *rest: convolve(x, w.flip(1), *rest))
+    with pytest.raises(ExportError, match="differs from the module on the example"):
+        export(on_tensor(subm(4, 4, "a")), TRACED, tmp_path / "model.onnx")
+
+
+def test_a_maximum_on_which_spconvs_builds_disagree_is_refused(tmp_path):
+    module, (feats, coords) = on_tensor(spconv.SparseMaxPool3d(2)), TRACED
+    with pytest.raises(ExportError, match=r"'parts.0.0' gets negative .*MaskImplicitGemm.*ReLU"):
+        export(module, TRACED, tmp_path / "model.onnx")
+    exported = Exported(module, (feats.abs(), coords), tmp_path)
+    for model in (exported.model, exported.fused):
+        with pytest.raises(InputError, match=r"SparseMaxPool is negative.*MaskImplicitGemm"):
+            cf.create_session(model).run(None, as_feed(TRACED))
 
 
 def test_our_layers_load_spconvs_weights():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from companionforge_rewrite.pytorch.layers.tensor import SparseModule, SparseTensor
@@ -46,7 +47,7 @@ def window_attention(
 
     The operands are `[rows, heads, channels]`. With no `window_size`, a window is a batch item.
     """
-    if not torch.compiler.is_compiling() and len(query) == 0:
+    if statically_known_true(query.shape[0] == 0):
         return value
     size = None if window_size is None else triple("window_size", window_size)
     shift = triple("shift", shift, least=0)

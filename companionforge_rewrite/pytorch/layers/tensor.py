@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from companionforge_rewrite.errors import InputError
+from companionforge_rewrite.pytorch.layers.checks import require
 from companionforge_rewrite.pytorch.layers.voxels import Voxels
 
 
@@ -22,8 +23,11 @@ class SparseTensor:
     ) -> None:
         self.features = features
         self.voxels = coords if isinstance(coords, Voxels) else Voxels(coords, spatial_shape)
-        if not torch.compiler.is_compiling() and len(features) != self.voxels.count:
-            raise InputError(f"there are {len(features)} features for {self.voxels.count} voxels")
+        require(
+            features.shape[0] == self.voxels.count,
+            "there is one row of features for each voxel",
+            lambda: f"there are {len(features)} features for {self.voxels.count} voxels",
+        )
 
     @property
     def coords(self) -> Tensor:

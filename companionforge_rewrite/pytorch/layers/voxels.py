@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from companionforge_rewrite.errors import InputError
+from companionforge_rewrite.pytorch.layers.checks import require
 from companionforge_rewrite.pytorch.layers.lookup import integers, rows_at
 
 T = TypeVar("T")
@@ -72,6 +73,18 @@ class Voxels:
         self.coords, self.shape = coords, None if shape is None else tuple(shape)
         self.origin: Pairs | Parents | None = None  # how they were made from finer voxels
         self._shared: dict[Hashable, Any] = {}
+        self._seen, self._was_edited = self._state(), False
+
+    def _state(self) -> Tensor | int:
+        """A trace cannot read the coords, and an eager run may edit them without counting it."""
+        return self.coords._version if torch.compiler.is_exporting() else self.coords.clone()
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether the coords have been changed in place, which outdates what is shared."""
+        if isinstance(self._seen, int):
+            return self._seen != self.coords._version
+        return not torch.equal(self._seen, self.coords)
 
     @property
     def count(self) -> int:
@@ -85,12 +98,15 @@ class Voxels:
         return None if self.shape is None else tuple(map(scale, self.shape, factor))
 
     def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
-        if key not in self._shared:
+        if self.is_edited:
+            self._shared, self._seen, self._was_edited = {}, self._state(), True
+        known = self._shared.get(key)
+        if known is None or (isinstance(known, Voxels) and (known._was_edited or known.is_edited)):
             self._shared[key] = compute()
         return self._shared[key]  # type: ignore[no-any-return]
 
-    def neighbours(self, kernel: Kernel) -> Tensor:
-        return self.shared(kernel, lambda: rows_at(self.coords, kernel.offsets))
+    def neighbours(self, kernel: Kernel, room: Sequence[int] | None = None) -> Tensor:
+        return self.shared(kernel, lambda: rows_at(self.coords, kernel.offsets, room))
 
     def strided(self, kernel: Kernel) -> Pairs:
         """The sites that some tap reaches, sorted by their coords, and those taps."""
@@ -112,12 +128,12 @@ class Voxels:
 
 
 def _below(reach: Tensor, end: int | torch.SymInt) -> Tensor:
-    """`reach < end`. An export fails, by an index out of range, where `end` passes _OPEN_AXIS."""
+    """`reach < end`, where keys have room for that."""
     if not isinstance(end, torch.SymInt):
         return reach < end
-    is_too_wide = reach.new_full((1,), end) > _OPEN_AXIS  # type: ignore[arg-type]
-    zero = integers([0, 2, 1], reach)[3 * is_too_wide.long()]  # fusing would fold away a ramp
-    return (reach < end + zero) & (reach < _OPEN_AXIS)
+    requirement = f"a spatial_shape that comes from the data is at most {_OPEN_AXIS} along an axis"
+    require(end <= _OPEN_AXIS, requirement, lambda: requirement)
+    return (reach < end) & (reach < _OPEN_AXIS)
 
 
 def digits_of(keys: Tensor, shape: Sequence[int], columns: int = 3) -> Tensor:

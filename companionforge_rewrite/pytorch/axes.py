@@ -1,0 +1,85 @@
+"""The axes of the inputs whose length may change, and their names."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from companionforge_rewrite.errors import ExportError
+from companionforge_rewrite.pytorch.signature import Tensors
+
+Axes = Mapping[str, Mapping[int, str]]
+Axis = tuple[str, int]  # of an input
+
+_MOST_TRIALS = 24  # for one axis, each a run of the module
+
+
+def voxel_axes(examples: Sequence[Tensors], runs_on: Callable[[Tensors], bool]) -> Axes:
+    """The rows of each coords, and any axis of that length. Those that must agree share a name."""
+    inputs = examples[0]
+    tensors = [tensor for tensor in inputs.values() if tensor.ndim]
+    coords = [x for x in tensors if x.shape[1:] in ((3,), (4,)) and not x.is_floating_point()]
+    counts = {len(x) for x in coords or tensors[:1]}
+    alike: dict[tuple[int, ...], list[Axis]] = defaultdict(list)
+    for name, tensor in inputs.items():
+        if found := [axis for axis, size in enumerate(tensor.shape) if size in counts]:
+            lengths = (size for each in examples for size in each[name].shape[found[0] :][:1])
+            alike[tuple(lengths)].append((name, found[0]))
+    groups = [group for axes in alike.values() for group in _tied(axes, inputs, runs_on)]
+    return {
+        name: {axis: f"voxels_{number + 1}" if number else "voxels"}
+        for number, group in enumerate(groups)
+        for name, axis in group
+    }
+
+
+def _tied(
+    axes: list[Axis], inputs: Tensors, runs_on: Callable[[Tensors], bool]
+) -> list[list[Axis]]:
+    """Lengths may be equal by chance. An axis is tied to those without which it cannot shrink."""
+    groups = {axis: {axis} for axis in axes}
+    for axis in axes:
+        if len(groups[axis]) > 1 or len(axes) == 1:
+            continue
+        others = sorted(set(axes) - {axis}, key=lambda x: abs(axes.index(x) - axes.index(axis)))
+        trials = (c for size in range(len(axes)) for c in itertools.combinations(others, size))
+        for company in (*itertools.islice(trials, _MOST_TRIALS), others):
+            if runs_on(with_fewer_rows(inputs, (axis, *company))):
+                group = set().union(*(groups[member] for member in (axis, *company)))
+                groups |= dict.fromkeys(group, group)
+                break
+    ordered = (tuple(axis for axis in axes if axis in groups[first]) for first in axes)
+    return [list(group) for group in dict.fromkeys(ordered)]
+
+
+def by_name(axes: Axes) -> dict[str, list[Axis]]:
+    groups = defaultdict(list)
+    for name, own in axes.items():
+        for axis, label in own.items():
+            groups[label].append((name, axis))
+    return groups
+
+
+def check_axes(inputs: Tensors, axes: Axes) -> None:
+    for name, own in axes.items():
+        if name not in inputs:
+            raise ExportError(f"dynamic_axes names {name!r}, but the inputs are {list(inputs)}")
+        if not isinstance(own, Mapping):
+            raise ExportError(f"dynamic_axes must name each axis of {name}, as in {{0: 'voxels'}}")
+        for axis in own:
+            if axis not in range(inputs[name].ndim):
+                raise ExportError(f"dynamic_axes gives {name} an axis {axis}, which it lacks")
+            if (size := inputs[name].shape[axis]) < 2:
+                raise ExportError(f"axis {axis} of {name} has length {size}: give 2 or more rows")
+    for label, group in by_name(axes).items():
+        if len(lengths := sorted({inputs[name].shape[axis] for name, axis in group})) > 1:
+            raise ExportError(f"dynamic_axes gives the name {label!r} to axes of lengths {lengths}")
+
+
+def with_fewer_rows(inputs: Tensors, axes: Iterable[Axis]) -> Tensors:
+    """The same inputs, without the last third or so along these axes."""
+    fewer = dict(inputs)
+    for name, axis in axes:
+        fewer[name] = fewer[name].narrow(axis, 0, inputs[name].shape[axis] * 2 // 3)
+    return fewer

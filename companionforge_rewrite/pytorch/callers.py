@@ -1,0 +1,51 @@
+"""Whose code is running: the module's own, or a library's on its behalf."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+_LAYERS = (f"{__package__}.layers.", f"{__package__}.spconv.", "spconv.")
+_LIBRARIES = ("torch.", "sympy.", "contextlib.", f"{__package__}.")
+
+
+def _module_name(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}."
+
+
+def stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_library(frame: FrameType) -> bool:
+    return _module_name(frame).startswith((*_LIBRARIES, *_LAYERS))
+
+
+def is_sparse_layer(frame: FrameType) -> bool:
+    """Whether it is ours or spconv's. Those check what they assume, and take any number of rows."""
+    return _module_name(frame).startswith(_LAYERS)
+
+
+def is_ours(frame: FrameType) -> bool:
+    return _module_name(frame).startswith(f"{__package__}.")
+
+
+def caller() -> FrameType:
+    """The innermost frame of the module's own code, or of a sparse layer."""
+    return next(frame for frame in stack() if _is_caller(frame))
+
+
+def _is_caller(frame: FrameType) -> bool:
+    # `Call.run` is the last, lest the search go on to the code that called `export`.
+    is_outermost = _module_name(frame) in (f"{__package__}.signature.", f"{__package__}.tracing.")
+    return is_outermost or is_sparse_layer(frame) or not is_library(frame)
+
+
+def place(frame: FrameType) -> str:
+    """The file's name and the line. It goes into models, so it has no folder and no code."""
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
