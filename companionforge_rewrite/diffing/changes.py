@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from companionforge_rewrite.diffing.calls import as_run, runs_as_written
 from companionforge_rewrite.diffing.matching import match
 from companionforge_rewrite.diffing.outline import (
     GRAPH,
@@ -29,6 +30,7 @@ from companionforge_rewrite.terminal import counted, listed
 
 MAX_LISTED_OPS = 6
 MAX_LISTED_NODES = 3
+_OF_FUSIONS = (ChangeKind.LOST_FUSION, ChangeKind.FUSION)
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,27 @@ class Leniency:
 
 def find_changes(before: Outline, after: Outline, leniency: Leniency) -> list[Change]:
     """The changes, by kind in the order of `ChangeKind`, and then as the model runs."""
-    pairs = _in_order(before, after) or match(before, after)
-    changes = _Comparison(before, after, pairs, leniency).changes()
+    changes = _changes(before, after, leniency)
+    is_altered = any(change.kind is not ChangeKind.WEIGHT for change in changes)
+    if is_altered and not (runs_as_written(before) and runs_as_written(after)):
+        # A fused node counts each time that it is called, wherever it is defined.
+        run = as_run(before), as_run(after)
+        found = _changes(*run, Leniency(ignore_weights=True))
+        fusions = [replace(c, outlines=run) for c in found if c.kind in _OF_FUSIONS]
+        changes = [*fusions, *map(_as_plain, changes)]
     rank = {kind: number for number, kind in enumerate(ChangeKind)}
     return sorted(changes, key=lambda c: (rank[c.kind], -(c.largest_difference or 0)))
+
+
+def _changes(before: Outline, after: Outline, leniency: Leniency) -> list[Change]:
+    pairs = _in_order(before, after) or match(before, after)
+    return list(_Comparison(before, after, pairs, leniency).changes())
+
+
+def _as_plain(change: Change) -> Change:
+    if change.kind not in _OF_FUSIONS:
+        return change
+    return replace(change, kind=ChangeKind.REPLACED if change.after else ChangeKind.REMOVED)
 
 
 def _in_order(before: Outline, after: Outline) -> Pairs | None:

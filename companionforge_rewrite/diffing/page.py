@@ -46,7 +46,8 @@ def _text(text: str) -> str:
 
 
 def render(diff: Diff) -> str:
-    readers = [readers_of(outline.nodes) for outline in diff.outlines]
+    outlines = [*diff.outlines, *next((c.outlines for c in diff.changes if c.outlines), ())]
+    readers = readers_of([node for outline in outlines for node in outline.nodes])
     sections = []
     for number, change in enumerate(diff.changes):
         notes = [f"in {change.where}"] * bool(change.where) + list(change.details)
@@ -58,8 +59,8 @@ def render(diff: Diff) -> str:
             )
             figures = (
                 f'<figure class="{tone}"><figcaption>{word}</figcaption>'
-                f"<div>{draw(marked, around, known)}</div></figure>"
-                for (word, tone, marked, around), known in zip(sides, readers, strict=True)
+                f"<div>{draw(marked, around, readers)}</div></figure>"
+                for word, tone, marked, around in sides
             )
             body += f'<div class="sides">{"".join(figures)}</div>'
         sections.append(

@@ -28,6 +28,8 @@ _CONSTANT_DTYPES = {"value_float": np.float32, "value_int": np.int64, "value_str
 
 def outline_of(model: ir.Model) -> Outline:
     """Flatten a model. Its nodes may be in any order, and stay so."""
+    if repeated := model.meta.get("defined twice"):
+        raise ModelError(f"it is malformed: it defines {repeated} twice")
     reader = _Reader()
     graph = model.graph
     reader.add_main(graph, model.meta.get("interface") or [*graph.inputs, *graph.outputs])

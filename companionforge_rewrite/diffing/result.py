@@ -79,6 +79,8 @@ class Change:
     largest_difference: float | None = None
     # Pairs of the unchanged nodes that read it, which show its place on a side where it is not.
     exits: tuple[tuple[Node, Node], ...] = field(default=(), repr=False)
+    # Those that its nodes are in, if it was found with functions inlined.
+    outlines: tuple[Outline, Outline] | None = field(default=None, repr=False, compare=False)
 
     def notes(self) -> list[str]:
         """The details, kept short."""

@@ -20,6 +20,7 @@ from companionforge_rewrite.limits import MAX_DENSIFIED
 
 MAX_LISTED_VALUES = 8
 MAX_ATTRIBUTE_LENGTH = 400
+NO_DEFAULT = "no default"  # of a function's attribute
 
 _WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
 _TENSOR = re.compile(
@@ -142,7 +143,7 @@ def attribute_text(attribute: ir.Attr) -> str:
     if attribute.is_ref():
         return f"@{_word(attribute.ref_attr_name or '')}"
     if attribute.value is None:
-        return "no default"  # a function's
+        return NO_DEFAULT
     kind = attribute.type.name
     if not kind.endswith("S"):
         text = _item_text(kind, attribute.value)

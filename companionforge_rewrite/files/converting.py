@@ -49,6 +49,7 @@ def from_parts(parts: Parts) -> ir.Model:
         while cause.__cause__:
             cause = cause.__cause__
         raise ModelError(f"it is malformed: {cause}") from error
+    model.meta["defined twice"] = parts.defined_twice
     if has_stand_ins:
         replace_tensors(model, lambda tensor, _: stand_ins.recognised(tensor))
     domains.drop_alias(model)

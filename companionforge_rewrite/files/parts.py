@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import onnx
 from onnx import AttributeProto
@@ -26,7 +27,9 @@ class Parts:
     def __init__(self, proto: onnx.ModelProto) -> None:
         self.proto, self.graphs = proto, [proto.graph]
         self.attributes: list[AttributeProto] = []
+        self.defined_twice: str | None = None  # onnx-ir keeps only the last of such a pair
         self._nodes = 0
+        self._note_repeat("function", [(f.name, f.domain, f.overload) for f in proto.functions])
         self._add_body(proto.graph, 0)
         for function in proto.functions:
             self._add_attributes(function.attribute_proto, 0)
@@ -35,9 +38,21 @@ class Parts:
     def _add_body(self, body: onnx.GraphProto | onnx.FunctionProto, depth: int) -> None:
         self._nodes += len(body.node)
         limits.check_extent(self._nodes, depth)
-        self._add_attributes((a for node in body.node for a in node.attribute), depth)
+        if isinstance(body, onnx.GraphProto):
+            tensors = (*body.initializer, *(sparse.values for sparse in body.sparse_initializer))
+            self._note_repeat("initializer", [(tensor.name,) for tensor in tensors])
+        for node in body.node:
+            if attributes := node.attribute:
+                self._add_attributes(attributes, depth)
 
-    def _add_attributes(self, attributes: Iterable[AttributeProto], depth: int) -> None:
+    def _note_repeat(self, noun: str, keys: list[tuple[str, ...]]) -> None:
+        if len(set(keys)) < len(keys):
+            ((key, _),) = Counter(keys).most_common(1)
+            self.defined_twice = f"the {noun} {key[0]!r}"
+
+    def _add_attributes(self, attributes: Sequence[AttributeProto], depth: int) -> None:
+        if len(attributes) > 1:
+            self._note_repeat("attribute", [(attribute.name,) for attribute in attributes])
         for attribute in attributes:
             if attribute.type not in _PLAIN:
                 self.attributes.append(attribute)
