@@ -66,6 +66,8 @@ def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Comp
         agrees[finite] = errors <= tolerance
         compared, all_zero = len(gaps), len(gaps) > 0 and not right[finite].any()
         error, absolute_error = float(errors.max(initial=0)), float(gaps.max(initial=0))
+    elif expected.dtype.kind in "iu":
+        absolute_error = float(np.abs(actual.astype(np.float64) - expected).max(initial=0))
     difference = None
     if not agrees.all():
         place = first_place(~agrees)

@@ -65,3 +65,21 @@ def wrong_shift(model):
 def wrong_winding(model):
     (node,) = fused_nodes(model, "MeshTopologyExtract")
     change_attribute(node, "splits", lambda splits: splits[::-1])
+
+
+def set_attribute(op_type, name, value, number=0):
+    def fault(model):
+        fused_nodes(model, op_type)[number].attributes.add(
+            ir.convenience.convert_attribute(name, value)
+        )
+
+    return fault
+
+
+def rename(model, stem="other"):
+    """Give every node and inner value another name, by its place."""
+    kept = {*model.graph.inputs, *model.graph.outputs}
+    for number, node in enumerate(model.graph.all_nodes()):
+        node.name = f"{stem} node {number}"
+        for slot, value in enumerate(node.outputs):
+            value.name = value.name if value in kept else f"{stem} {number}.{slot}"

@@ -125,7 +125,7 @@ def _parts(
     threads: int,
 ) -> Iterator[tuple[Program, Arrays]]:
     """The whole model, and then each layer. Work that layers share counts for the first."""
-    measured = model.using(model.backend, threads)
+    measured = model.using(model.backend, threads, as_written=False)
     yield measured.whole(), feed
     done, varying, inputs = {*twins, *feed}, set(model.varying), []
     for layer in layers:

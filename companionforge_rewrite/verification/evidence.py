@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
+
 from companionforge_rewrite.errors import InputError
+from companionforge_rewrite.terminal import listed
 from companionforge_rewrite.verification import feeds
-from companionforge_rewrite.verification.feeds import Case
-from companionforge_rewrite.verification.models import Model, describe, fused_within, names
+from companionforge_rewrite.verification.models import describe
 from companionforge_rewrite.verification.outcome import Trial
 from companionforge_rewrite.verification.pairs import Pair
 
+_MAX_LISTED = 5
 
-def until_all_compared(
-    pair: Pair[Any], cases: list[Case], spares: Iterator[Case], trials: Sequence[Trial]
-) -> Iterator[Case]:
-    """Each case, and then spares for as long as `trials` leave an output without evidence."""
-    yield from cases
-    while (_never_compared(pair, trials) or _only_zero(trials)) and (spare := next(spares, None)):
-        cases.append(spare)
-        yield spare
+
+def lacks_outputs(pair: Pair[Any], trials: Sequence[Trial]) -> bool:
+    return bool(_never_compared(pair, trials) or _only_zero(trials))
 
 
 def _never_compared(pair: Pair[Any], trials: Sequence[Trial]) -> list[str]:
@@ -56,20 +54,10 @@ def check_outputs(pair: Pair[Any], trials: Sequence[Trial], is_made_up: bool) ->
     return [*notes, f"not compared, for want of a finite element: {blank}"]
 
 
-def check_branches(fused: Model[Any], cases: Sequence[Case]) -> list[str]:
-    """Name the fused nodes in branches of the main graph that no input takes."""
-    ifs = [node for node in fused.graph if node.op_type == "If" and fused_within(node)]
-    conditions = [names(node.inputs)[0] for node in ifs]
-    runs = [fused.compute(list(dict.fromkeys(conditions)), case.feed) for case in cases]
-    idle = [
-        part
-        for node, condition in zip(ifs, conditions, strict=True)
-        for branch, holds in (("then_branch", True), ("else_branch", False))
-        if all(run[condition].item() != holds for run in runs)
-        for inner in node.attributes[branch].as_graph()
-        for part in fused_within(inner)
-    ]
-    unreached = ", ".join(map(describe, idle))
-    if idle and len(idle) == len(fused.fused_nodes):
-        raise InputError(f"no fused node ran: give --inputs that take the branch of {unreached}")
-    return [f"not run, as no input takes its branch: {unreached}"] if idle else []
+def check_nodes(unseen: Sequence[ir.Node]) -> None:
+    if unseen:
+        nodes = listed([*map(describe, unseen)], _MAX_LISTED)
+        raise InputError(
+            f"nothing that was compared depends on {nodes}: give --inputs on which it has rows, "
+            "and gives more than zeros"
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,16 @@ class Culprit(NamedTuple):
     known: Arrays | None = None  # the original's values
 
 
+@dataclass
+class Fault(Exception):  # noqa: N818 (a verdict, not an error)
+    """A culprit, with the models and the input that show it."""
+
+    pair: Pair[Any]
+    feed: Arrays
+    culprit: Culprit
+    is_refusal: bool = False
+
+
 def locate(pair: Pair[Any], feed: Arrays, symptom: str) -> Culprit:
     """`symptom` is what went wrong in the whole model."""
     try:
@@ -32,10 +43,11 @@ def original_values(pair: Pair[Any], feed: Arrays) -> Arrays:
     return feed | pair.original.compute(pair.twins, feed)
 
 
-def diverging_layer(pair: Pair[Any], known: Arrays) -> Culprit | None:
+def diverging_layer(pair: Pair[Any], known: Arrays, with_bodies: bool = True) -> Culprit | None:
     """Run each layer on the original's values, so that none is blamed for an earlier one."""
     for layer in pair.layers(known):
-        if fault := _fault(pair, layer.results, known):
+        is_wanted = with_bodies or fused_within(layer.node) == [layer.node]
+        if is_wanted and (fault := _fault(pair, layer.results, known)):
             reason = "is the first layer to diverge on the original's own inputs to it"
             return Culprit(f"{_title(pair, layer, known)} {reason}: {fault}", layer, known)
     return None
@@ -77,14 +89,14 @@ def _fault(pair: Pair[Any], results: list[str], known: Arrays) -> str | None:
     return next(iter(differences.values()), None)
 
 
-def record(pair: Pair[Any], feed: Arrays, culprit: Culprit, parent: Path | None) -> Failure:
+def record(fault: Fault, parent: Path | None) -> Failure:
     """Save the input, and the faulty layer as a test, in a new folder."""
     if parent is not None:
         parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="cf-rewrite-failure-", dir=parent))
-    feeds.write_npz(folder / "inputs.npz", feed)
-    reason, layer, known = culprit
+    feeds.write_npz(folder / "inputs.npz", fault.feed)
+    reason, layer, known = fault.culprit
     if layer is None or known is None:
         return Failure(reason, None, str(folder))
-    vectors.save_layer(pair.fused, layer.results, known, folder / "layer")
+    vectors.save_layer(fault.pair.fused, layer.results, known, folder / "layer")
     return Failure(reason, layer.node.name or layer.results[0], str(folder))

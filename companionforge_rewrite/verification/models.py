@@ -14,6 +14,8 @@ import onnx
 import onnx_ir as ir
 
 from companionforge_rewrite import files, registry
+from companionforge_rewrite.comparison import Array
+from companionforge_rewrite.engine.functions import inline
 from companionforge_rewrite.errors import ModelError
 from companionforge_rewrite.graphs import all_nodes, ancestors, reads, subgraphs
 from companionforge_rewrite.runtime import BackendName
@@ -26,6 +28,16 @@ AnyRunner = TypeVar("AnyRunner", bound=Runner)
 
 def names(values: Iterable[ir.Value | None]) -> list[str]:
     return list(dict.fromkeys(value.name for value in values if value is not None and value.name))
+
+
+def constant_of(value: ir.Value | None) -> Array | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def operands_of(node: ir.Node) -> list[str]:
+    """What a fused node's signature calls its inputs."""
+    return [operand.name for operand in registry.form_of(node)[0].inputs]
 
 
 def fused_within(node: ir.Node) -> list[ir.Node]:
@@ -47,15 +59,24 @@ class Region(NamedTuple):
 
 
 class Model(Generic[AnyRunner]):
-    """External weights stay on disk: every session maps them from the model's own folder."""
+    """External weights stay on disk: every session maps them from the model's own folder.
+
+    By default it runs `as_written`. onnxruntime's optimiser would change its numbers, as by
+    rounding to int8 what meets int8 weights.
+    """
 
     def __init__(
         self, path: StrPath, runner: AnyRunner, backend: BackendName | None, threads: int = 0
     ) -> None:
         self.path, self.runner, self.backend, self._threads = Path(path), runner, backend, threads
-        self.ir = files.load(self.path)
-        self.graph = self.ir.graph
-        registry.check_model(self.ir)
+        self._as_written, self._is_edited = True, False
+        model = files.load(self.path)
+        registry.check_model(model)
+        self.folder = files.data_folder(model)
+        self._index(model)
+
+    def _index(self, model: ir.Model) -> None:
+        self.ir, self.graph = model, model.graph
         self.outputs = names(self.graph.outputs)
         self.values = {
             str(value.name): value
@@ -65,22 +86,46 @@ class Model(Generic[AnyRunner]):
                 *(output for node in self.graph for output in node.outputs if output.name),
             )
         }
-        self.fused_nodes = [node for node in all_nodes(self.ir) if node.domain == registry.DOMAIN]
-
-    def using(self, backend: BackendName | None, threads: int = 0) -> Self:
-        """The same model, run in another way."""
-        other = copy.copy(self)
-        other.backend, other._threads = backend, threads
-        return other
-
-    @functools.cached_property
-    def varying(self) -> list[str]:
-        """The values that nodes compute from the inputs, in the order of the graph."""
+        self.fused_nodes = [n for n in self.graph.all_nodes() if n.domain == registry.DOMAIN]
         found = dict.fromkeys(self.graph.inputs)
         for node in self.graph:
             if any(value in found for value in reads(node)):
                 found.update(dict.fromkeys(node.outputs))
-        return names(value for value in found if value.producer() is not None)
+        # The values that nodes compute from the inputs, in the order of the graph.
+        self.varying = names(value for value in found if value.producer() is not None)
+
+    def using(
+        self, backend: BackendName | None, threads: int | None = None, *, as_written: bool = True
+    ) -> Self:
+        """The same model, run in another way."""
+        other = copy.copy(self)
+        other.backend, other._as_written = backend, as_written
+        other._threads = self._threads if threads is None else threads
+        return other
+
+    def edited(self, model: ir.Model) -> Self:
+        """A changed clone, run in the same way."""
+        other = copy.copy(self)
+        other._index(model)
+        other._is_edited = True
+        return other
+
+    def functions_with_fused_nodes(self) -> set[ir.OperatorIdentifier]:
+        """Those that hold one, or call a function that does."""
+
+        @functools.cache
+        def holds(name: ir.OperatorIdentifier) -> bool:
+            function = self.ir.functions.get(name)
+            nodes = () if function is None else function.all_nodes()
+            return any(n.domain == registry.DOMAIN or holds(n.op_identifier()) for n in nodes)
+
+        return set(filter(holds, self.ir.functions))
+
+    def inline(self, wanted: Container[ir.OperatorIdentifier]) -> None:
+        """Show what is in these functions. The whole model still runs from its file."""
+        if any(name in wanted for name in self.ir.functions):
+            inline(self.ir, lambda function: function.identifier() in wanted)
+            self._index(self.ir)
 
     def dtypes(self) -> set[ir.DataType | None]:
         """Those that it declares, stores or casts to."""
@@ -94,6 +139,8 @@ class Model(Generic[AnyRunner]):
         }
 
     def run(self, feed: Arrays) -> Arrays:
+        if self._is_edited:
+            return self.compute(self.outputs, feed)
         with self._naming_errors():
             return self.runner.run(self.whole(), feed)
 
@@ -153,7 +200,7 @@ class Model(Generic[AnyRunner]):
         )
 
     def _program(self, model: str | bytes) -> Program:
-        return Program(model, files.data_folder(self.ir), self.backend, self._threads)
+        return Program(model, self.folder, self.backend, self._threads, self._as_written)
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from companionforge_rewrite.comparison import Comparison
 from companionforge_rewrite.report import SCHEMA_VERSION
-from companionforge_rewrite.terminal import columns, counted, printable
+from companionforge_rewrite.terminal import columns, counted, listed, printable
+
+_MAX_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -33,22 +36,42 @@ class Crossing:
 
 @dataclass(frozen=True)
 class Trial:
-    """One set of inputs. After a crossing, `outputs` go on from the original's floats."""
+    """One set of inputs.
+
+    After a crossing, `outputs` go on from the original's floats, and `changed` has the outputs that
+    differ when the fused model runs by itself. `changed_by_optimiser` has those that differ only
+    where onnxruntime rewrites the graphs.
+    """
 
     label: str
     inputs: dict[str, tuple[int, ...]]
     outputs: tuple[Comparison, ...]
     crossings: tuple[Crossing, ...] = ()
+    changed: tuple[Comparison, ...] = ()
+    changed_by_optimiser: tuple[Comparison, ...] = ()
+
+    @property
+    def differing(self) -> tuple[Comparison, ...]:
+        return tuple(output for output in self.outputs if output.difference)
 
     def lines(self) -> Iterator[str]:
         yield shapes_line(self.label, self.inputs)
-        rows = [(c.name, f"{c.dtype}{list(c.shape)}", _verdict(c)) for c in self.outputs]
-        yield from columns(rows)
         yield from (f"  {crossing}" for crossing in self.crossings)
+        yield from (f"  so {_change(output)}" for output in self.changed)
+        if self.changed:
+            yield "  going on from the original's floats:"
+        yield from columns(
+            [(c.name, f"{c.dtype}{list(c.shape)}", _verdict(c)) for c in self.outputs]
+        )
 
 
 def shapes_line(label: str, inputs: Mapping[str, Sequence[int]]) -> str:
     return f"{label}: " + ", ".join(f"{name} {list(shape)}" for name, shape in inputs.items())
+
+
+def _change(output: Comparison) -> str:
+    gap = output.absolute_error
+    return f"{output.difference}, by up to {gap:.3g}" if gap else str(output.difference)
 
 
 def _verdict(output: Comparison) -> str:
@@ -93,19 +116,42 @@ class Verification:
         return tuple(crossing for trial in self.trials for crossing in trial.crossings)
 
     @property
+    def changed(self) -> tuple[Comparison, ...]:
+        """The outputs that differ, though only by crossings."""
+        return tuple(output for trial in self.trials for output in trial.changed)
+
+    @property
+    def same_outputs(self) -> bool:
+        return self.passed and not self.changed
+
+    @property
     def summary(self) -> str:
+        if self.failure:
+            return self.failure.reason
         sets = counted(len(self.trials), "input set")
         errors = [c.error for trial in self.trials for c in trial.outputs if c.error is not None]
-        parts = [f"same outputs on {sets} with the {self.backend} back end"]
+        scope = f"on {sets} with the {self.backend} back end"
         if errors:
-            parts.append(f"largest error {max(errors):.1e}")
-        if kinds := sorted({crossing.kind for crossing in self.crossings}):
-            parts.append(f"apart from rounding at a {' and a '.join(kinds)}")
-        return self.failure.reason if self.failure else "; ".join([", ".join(parts), *self.notes])
+            scope += f", largest error {max(errors):.1e}"
+        parts = [f"same outputs {scope}"]
+        if self.changed:
+            kinds = " and a ".join(sorted({crossing.kind for crossing in self.crossings}))
+            changes = listed([*map(_change, self.changed)], _MAX_LISTED)
+            parts = [
+                f"rounding at a {kinds} changed outputs: {changes}",
+                f"all else agrees {scope}",
+            ]
+        if optimised := [output for trial in self.trials for output in trial.changed_by_optimiser]:
+            parts.append(
+                "that is as the graphs are written: with onnxruntime's optimiser on, "
+                + _change(max(optimised, key=lambda output: output.error or math.inf))
+            )
+        return "; ".join([*parts, *self.notes])
 
     def to_json(self) -> str:
-        content = {"version": SCHEMA_VERSION, "passed": self.passed, **dataclasses.asdict(self)}
-        return json.dumps(content, indent=2) + "\n"
+        verdict = {"passed": self.passed, "same_outputs": self.same_outputs}
+        content = {"version": SCHEMA_VERSION, **verdict, "summary": self.summary}
+        return json.dumps(content | dataclasses.asdict(self), indent=2) + "\n"
 
     def __str__(self) -> str:
         lines = [line for trial in self.trials for line in trial.lines()]

@@ -7,8 +7,9 @@ round a fused node, and whatever one fused node hands to another, may have none.
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Container, Iterator
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import onnx_ir as ir
 
@@ -38,16 +39,6 @@ class Pair(Generic[AnyRunner]):
     def __init__(
         self, original: Model[ChildProcess], fused: Model[AnyRunner], tolerance: float | None
     ) -> None:
-        if original.fused_nodes and not fused.fused_nodes:
-            raise ModelError(
-                f"only {original.path} has {registry.DOMAIN} nodes: give the unfused model first"
-            )
-        for kind in ("inputs", "outputs"):
-            before, after = (names(getattr(model.graph, kind)) for model in (original, fused))
-            if before != after:
-                raise ModelError(
-                    f"{original.path} has the {kind} {before}, but {fused.path} has {after}"
-                )
         self.original, self.fused, self._tolerance = original, fused, tolerance
         in_original = set(original.varying)
         self.twins = [name for name in fused.varying if name in in_original]
@@ -55,6 +46,25 @@ class Pair(Generic[AnyRunner]):
         # A fused model earns no wider tolerance by being narrower than its original.
         dtypes = {value.dtype for value in values if value} & original.dtypes()
         self._dtypes = [dtype.numpy() for dtype in dtypes if dtype]
+
+    def of(self, original: Model[ChildProcess], fused: Model[AnyRunner]) -> Pair[AnyRunner]:
+        """Two edited models, held to the same tolerance."""
+        other = Pair(original, fused, self._tolerance)
+        other._dtypes = self._dtypes
+        return other
+
+    def optimised(self) -> Pair[AnyRunner]:
+        """As onnxruntime runs them by default."""
+        other = copy.copy(self)
+        other.original = self.original.using(self.original.backend, as_written=False)
+        other.fused = self.fused.using(self.fused.backend, as_written=False)
+        return other
+
+    def without_twins(self) -> Pair[AnyRunner]:
+        """For models whose inner names are alike only by chance."""
+        other = copy.copy(self)
+        other.twins = [name for name in self.twins if name in self.fused.outputs]
+        return other
 
     def compare(self, actual: Arrays, expected: Arrays) -> list[Comparison]:
         """Each value that both have. Where a sequence lacks an item, its length differs."""
@@ -77,7 +87,8 @@ class Pair(Generic[AnyRunner]):
         results: dict[ir.Node, list[str]] = {node: [] for node in self.fused.graph}
         for name in self.twins:
             nodes = self.fused.region([name], known).nodes
-            if name in known and (owners := [node for node in nodes if fused_within(node)]):
+            is_known = name in known or f"{name}[length]" in known
+            if is_known and (owners := [node for node in nodes if fused_within(node)]):
                 results[owners[-1]].append(name)
         return [Layer(node, found) for node, found in results.items() if found]
 
@@ -94,7 +105,26 @@ def opened(
     if backend not in BACKENDS:
         raise ValueError(f"backend takes one of {', '.join(BACKENDS)}, not {backend!r}")
     with contextlib.closing(ChildProcess()) as child, contextlib.closing(runner):
-        reference = Model(original, child, None, threads=1)
+        reference, candidate = Model(original, child, None, 1), Model(fused, runner, backend)
+        # First as fusing did, so that the values that come out of functions get the same names.
+        reference.inline(reference.ir.functions.keys() - candidate.ir.functions.keys())
+        holders = reference.functions_with_fused_nodes() | candidate.functions_with_fused_nodes()
+        for model in (reference, candidate):
+            model.inline(holders)
+        _check(reference, candidate)
         if reference.fused_nodes:  # it was fused further
-            reference = reference.using("cpu", threads=1)
-        yield Pair(reference, Model(fused, runner, backend), tolerance)
+            reference = reference.using("cpu")
+        yield Pair(reference, candidate, tolerance)
+
+
+def _check(original: Model[Any], fused: Model[Any]) -> None:
+    if original.fused_nodes and not fused.fused_nodes:
+        raise ModelError(
+            f"only {original.path} has {registry.DOMAIN} nodes: give the unfused model first"
+        )
+    for kind in ("inputs", "outputs"):
+        before, after = (names(getattr(model.graph, kind)) for model in (original, fused))
+        if before != after:
+            raise ModelError(
+                f"{original.path} has the {kind} {before}, but {fused.path} has {after}"
+            )

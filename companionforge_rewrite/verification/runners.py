@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from companionforge_rewrite import assertions
 from companionforge_rewrite.errors import CompanionforgeError, InputError, ModelError, RunError
 from companionforge_rewrite.verification import worker
 from companionforge_rewrite.verification.worker import Arrays, Program
@@ -86,6 +87,8 @@ class ChildProcess:
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise RunError(f"onnxruntime's process died ({cause})") from None
         if "error" in reply and "opened" in reply:
+            if failed_check := assertions.failure_in(reply["error"]):
+                raise RunError(str(failed_check), is_refusal=True)
             raise RunError(reply["error"], is_refusal=reply["kind"] == InputError.__name__)
         if "error" in reply:
             raise _cannot_open(reply["error"])

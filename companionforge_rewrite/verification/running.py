@@ -17,8 +17,10 @@ from companionforge_rewrite.verification.worker import Arrays
 def run_file(path: Path, inputs: Path, target: Path | None, backend: BackendName) -> Arrays:
     with contextlib.closing(ChildProcess()) as child:
         model = Model(path, child, backend)
-        if not model.fused_nodes:
-            model = model.using(None, threads=1)  # its ScatterND races on more
+        if model.fused_nodes or model.functions_with_fused_nodes():
+            model = model.using(backend, as_written=False)
+        else:
+            model = model.using(None, threads=1, as_written=False)  # its ScatterND races on more
         if target is not None and target.suffix != ".npz":  # so that no slip overwrites a model
             raise ModelError(f"the output's name must end in .npz, unlike {target}")
         case = feeds.read_one(inputs, model.graph)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from companionforge_rewrite.comparison import Comparison, first_place, is_float
+from companionforge_rewrite.comparison import Comparison, compare, first_place, is_float
 from companionforge_rewrite.verification.models import describe, names
 from companionforge_rewrite.verification.outcome import Crossing
 from companionforge_rewrite.verification.pairs import Pair
@@ -36,7 +36,7 @@ def _is_step(node: ir.Node, varying: Container[str]) -> bool:
     if node.op_type in _DIVISIONS:
         return names(node.inputs)[-1] in varying
     if node.op_type == "Cast":
-        return not ir.DataType(node.attributes.get_int("to", 0)).is_floating_point()
+        return node.attributes.get_int("to") not in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
     return node.op_type in _STEPS
 
 
@@ -72,7 +72,11 @@ def explain(pair: Pair[Any], feed: Arrays) -> tuple[list[Comparison], list[Cross
         if not any(result.difference for result in results):
             return (results, crossings) if crossings else None
         differing = {c.name: c.difference for c in comparisons if c.difference}
+        # A step of a narrow float is within its own tolerance, but not within that of the outputs.
+        stepped = (d for d in decisions if _has_stepped(d, pinned, actual, expected))
         decision = next((d for d in decisions if d.result in differing), None)
+        if decision is None or differing.keys() & decision.sources:
+            decision = next(stepped, None)
         if decision is None or differing.keys() & decision.sources:
             return None
         unpinned = (name for name in decision.sources if name in expected and name not in pinned)
@@ -84,6 +88,16 @@ def explain(pair: Pair[Any], feed: Arrays) -> tuple[list[Comparison], list[Cross
             kind, detail = "threshold", _example(decision, floats[0], actual, expected)
         crossings.append(Crossing(kind, describe(decision.node), tuple(floats), detail))
         pinned |= {name: expected[name] for name in floats}
+
+
+def _has_stepped(decision: _Decision, pinned: Arrays, actual: Arrays, expected: Arrays) -> bool:
+    result, node, sources = decision
+    is_open = (
+        node.op_type not in _DIVISIONS
+        and result in expected
+        and pinned.keys() < {*pinned, *sources}
+    )
+    return is_open and bool(compare(result, actual[result], expected[result], 0).difference)
 
 
 def _example(decision: _Decision, source: str, actual: Arrays, expected: Arrays) -> str:

@@ -41,7 +41,7 @@ def save_nodes(fused: Model[Any], cases: Sequence[feeds.Case], folder: Path) -> 
                 proto.input[:], proto.output[:] = inputs, outputs
                 _save(fused.model_of([proto]), inputs, outputs, fused, home)
     left = len(fused.fused_nodes) - len(nodes)
-    return [f"no vectors for the {left} fused nodes in If, Loop or function bodies"] * bool(left)
+    return [f"no vectors for the {left} fused nodes in If or Loop bodies"] * bool(left)
 
 
 def _operands(node: ir.Node, known: Arrays) -> tuple[Arrays, Arrays]:
@@ -60,7 +60,7 @@ def _operands(node: ir.Node, known: Arrays) -> tuple[Arrays, Arrays]:
 def save_layer(fused: Model[Any], results: Sequence[str], known: Arrays, folder: Path) -> None:
     """Write the part of the model that makes `results`, with the `known` values round it."""
     model, inputs = fused.extract(results, known)
-    outputs = {name: known[name] for name in results}
+    outputs = {name: known[name] for name in results if name in known}  # but for sequences
     feeds.write_test_data(folder, 0, inputs, outputs)
     _save(model, inputs, outputs, fused, folder)
 
@@ -74,5 +74,5 @@ def _save(
     files.restore(proto)
     model = files.from_proto(proto)
     for tensor in files.external_tensors(model):
-        tensor.base_dir = files.data_folder(source.ir)
+        tensor.base_dir = source.folder
     files.save(model, folder / "model.onnx", external=False)

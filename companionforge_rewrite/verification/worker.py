@@ -37,6 +37,7 @@ class Program(NamedTuple):
     folder: str  # of its external weights
     backend: BackendName | None  # None for a stock session
     threads: int  # 0 for onnxruntime's default
+    as_written: bool  # with onnxruntime's optimiser off
 
 
 class Worker:
@@ -56,6 +57,8 @@ class Worker:
         options.log_severity_level = 4  # it would print each error as well as raise it
         options.intra_op_num_threads = program.threads
         options.enable_cpu_mem_arena = arena
+        if program.as_written:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if isinstance(program.model, bytes):
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, program.folder)

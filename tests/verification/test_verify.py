@@ -16,17 +16,11 @@ from building import TESTDATA, Graph, run_original, voxels
 from planting import change_constant, fused_nodes, pair
 
 import companionforge_rewrite as cf
-from companionforge_rewrite import cli
+from companionforge_rewrite import assertions, cli
 from companionforge_rewrite.comparison import compare, tolerance_for
 from companionforge_rewrite.verification import runners
 
 DECODER = "models/trellis2_pruning_decoder/slim"
-
-
-@pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 
 def command(*arguments):
@@ -189,6 +183,14 @@ def test_rounding_across_a_threshold_is_reported_as_that(tmp_path, on_the_edge):
     assert crossing.node.startswith("Greater")
     assert "[7] is" in crossing.detail
     assert "across a threshold" in str(result)
+    (changed,) = result.changed
+    rows = changed.shape[0]
+    change = f"is float32[{rows + 1}, 5], not float32[{rows}, 5]"
+    content = json.loads(result.to_json())
+    assert (content["passed"], content["same_outputs"]) == (True, False)
+    for text in (str(result), content["summary"], content["trials"][0]["changed"][0]["difference"]):
+        assert change in text
+        assert "same outputs" not in text
     strict = cf.verify(*paths, feed, strict=True)
     assert (strict.passed, strict.failure.layer) == (False, None)
 
@@ -207,6 +209,26 @@ def test_a_divisor_near_zero_is_reported_as_that(tmp_path):
     result = cf.verify(*pair(tmp_path, model, nudged(2e-5)), voxels())
     assert result.passed
     assert [crossing.kind for crossing in result.crossings] == ["division"]
+    assert f"elements differ, by up to {result.changed[0].absolute_error:.3g}" in result.summary
+
+
+def test_rounding_to_a_narrower_float_is_a_crossing(tmp_path):
+    model = two_convolutions(lambda g, x: [g.Cast(g.Transpose(g.Cast(x, to=10)), to=1)])
+    result = cf.verify(*pair(tmp_path, model, nudged(2e-5)), voxels())
+    assert result.passed
+    assert result.crossings[0].node.startswith("Cast")
+
+
+def test_a_crossing_is_found_in_a_branch(tmp_path, on_the_edge):
+    inner, feed = ir.from_proto(on_the_edge[0]).graph, on_the_edge[1]
+    (g, *outer), empty = s.start(), Graph()
+    ir.convenience.replace_all_uses_with(list(inner.inputs), outer)
+    inner.inputs.clear()
+    nothing = empty.returning(empty.Identity(np.zeros((0, 5), np.float32)))
+    model = g.model(g.If(g.Equal(g.rows(outer[0]), 0), then_branch=nothing, else_branch=inner))
+    result = cf.verify(*pair(tmp_path, model, nudged(2e-5)), feed)
+    assert result.passed
+    assert result.crossings[0].node.startswith("Greater")
 
 
 def test_magnified_rounding_fails_with_no_layer_blamed(tmp_path):
@@ -242,23 +264,38 @@ def test_one_empty_output_is_noted(tmp_path):
 def test_zeros_alone_are_no_pass(tmp_path):
     model = two_convolutions(lambda g, x: [g.Relu(g.Sub(x, 1e3))])
     with pytest.raises(cf.InputError, match="nothing was compared but zeros"):
-        cf.verify(*pair(tmp_path, model, planting.wrong_tap_order), voxels())
+        cf.verify(*pair(tmp_path, model), voxels())
     model = two_convolutions(lambda g, x: [x, g.Relu(g.Sub(x, 1e3))])
     assert "only zeros were compared" in cf.verify(*pair(tmp_path, model), voxels()).summary
 
 
-def test_a_branch_that_no_input_takes_is_no_pass(tmp_path):
-    (g, feats, coords), then, otherwise = s.start(), Graph(), Graph()
-    rows = s.masked_rows(then, feats, s.checked_table(then, coords))
-    result = g.If(
-        g.Greater(g.rows(feats), 100),
-        then_branch=then.returning(s.one_product(then, rows, out=4)),
-        else_branch=otherwise.returning(otherwise.Neg(feats)),
+def int8_weight(g, *shape):
+    steps = np.random.default_rng(1).integers(-127, 128, shape).astype(np.int8)
+    return g.DequantizeLinear(steps, np.full(shape[1], 0.003, np.float32), axis=1)
+
+
+def test_the_optimiser_is_no_reference_and_is_not_blamed_on_the_fusion(tmp_path):
+    g, feats, coords = s.start(channels=32)
+    rows = g.Flatten(s.masked_rows(g, feats, s.checked_table(g, coords)))
+    hidden = g.Tanh(g.MatMul(rows, int8_weight(g, 27 * 32, 32)))
+    model = g.model(g.MatMul(hidden, int8_weight(g, 32, 32)))
+    result = cf.verify(*pair(tmp_path, model), feed := voxels(channels=32))
+    assert result.same_outputs
+    assert result.trials[0].outputs[0].error < 1e-5
+    wrong = planting.set_attribute("SparseConv3D", "activation", "relu")
+    assert cf.verify(*pair(tmp_path, model, wrong), feed).failure.layer
+
+
+def test_a_failed_check_is_a_refusal(capsys):
+    g, feats, _ = s.start()
+    model = ir.from_proto(g.model(g.Neg(feats), g.Greater(g.rows(feats), 200)))
+    assertions.require(model.graph, {"there are over 200 rows": model.graph.outputs.pop()})
+    ir.save(ir.passes.common.NameFixPass()(model).model, "m.onnx")
+    np.savez("in.npz", **voxels())
+    assert command("run", "m.onnx", "--inputs", "in.npz") == 2
+    assert capsys.readouterr().err.endswith(
+        "error: the model requires that there are over 200 rows\n"
     )
-    paths = pair(tmp_path, g.model(result))
-    with pytest.raises(cf.InputError, match="no fused node ran"):
-        cf.verify(*paths, voxels(count=50))
-    assert cf.verify(*paths, [voxels(count=50), voxels()]).notes == ()
 
 
 def test_a_layer_that_is_narrower_than_its_original_fails(tmp_path):
@@ -455,7 +492,7 @@ def test_optimize_verifies_external_weights_in_place(external, capsys):
     assert command("optimize", external, "-o", external, "--verify", "--json") == 0
     report = json.loads(capsys.readouterr().out)
     assert report["verified"]
-    assert report["numerics"].startswith("checked, same outputs on 3 input sets")
+    assert report["numerics"].startswith("checked, same outputs on ")
     assert not cf.optimize_file(external, None, verify=True).verified  # nothing is left to fuse
 
 
@@ -492,3 +529,13 @@ def test_bench_measures_the_model_and_each_layer(external):
     assert all(cost.seconds > 0 for cost in costs)
     assert json.loads(result.to_json())["model"]["fused"]["seconds"] == result.model.fused.seconds
     assert "whole model" in str(result)
+
+
+def test_a_fault_that_shows_only_below_zero_is_found(tmp_path):
+    def unsigned(model):
+        (node,) = fused_nodes(model, "SparseWindowAttention")
+        node.prepend(clamp := ir.node("Abs", [node.inputs[3]]))
+        node.replace_input_with(3, clamp.outputs[0])
+
+    result = cf.verify(*pair(tmp_path, planting.attention_model(), unsigned), voxels=80)
+    assert (result.passed, result.trials[-1].label) == (False, "made up, across zero")

@@ -12,6 +12,7 @@ import numpy as np
 from companionforge_rewrite.engine.stages import Progress
 from companionforge_rewrite.errors import InputError, RunError
 from companionforge_rewrite.runtime import is_interpreted
+from companionforge_rewrite.verification import bodies
 from companionforge_rewrite.verification.feeds import Case
 from companionforge_rewrite.verification.making import patterns, search
 from companionforge_rewrite.verification.making.clues import Clues
@@ -27,6 +28,7 @@ INTERPRETED_VOXELS = 72
 MAX_WINDOW_VOXELS = 5000
 MEMORY_BUDGET = 2**31  # what the original may take for its rows, in bytes
 _MAX_WINDOWS = 3
+_GROWTH = 8  # of the rows, for a node or a limit that the usual number does not reach
 _SPARE_FLOATS = {
     "larger": Floats(0, 4),
     "positive": Floats(1, 0.15),
@@ -54,6 +56,7 @@ class Maker:
         largest = max(math.prod(window.size) for window in self._windows) * 9 // 8
         wanted = voxels or max(VOXELS, largest * (largest <= MAX_WINDOW_VOXELS))
         self._plan, self._rows = beginning, PROBE_ROWS
+        self._most = voxels or _GROWTH * wanted
         self._is_broken = not self._runs(self._fused, beginning.probe())
         if not self._is_broken:
             self._plan = search.widen(
@@ -78,20 +81,72 @@ class Maker:
         return [case for case in made if case] or [self._probe()]
 
     def spares(self) -> Iterator[Case]:
-        """Other floats, for a model in which the usual ones leave an output empty, zero or NaN."""
+        """Other floats, for a model in which the usual ones leave an output empty, zero or NaN.
+
+        Then more rows, of which a node may get only the last.
+        """
         for label, floats in _SPARE_FLOATS.items():
             if case := self._case(f"{label} floats", self._windows[0].filled, self._rows, floats):
                 yield case
 
+        if (rows := self._affordable(self._most)) > self._rows and (
+            case := self._case("more rows", patterns.scattered, rows, Floats())
+        ):
+            yield case
+
+    def beyond(self) -> Iterator[Case]:
+        """Sets that go just past where the models stop, whether or not they take them."""
+        plan, random = self._plan, np.random.default_rng(0)
+        for voxels in plan.lists:
+            for axis, column in enumerate(voxels.columns, 4 - len(voxels.columns)):
+                start, stop = plan.spans[column].start, plan.spans[column].stop
+                for span in (range(start, stop + 1), range(start - 1, stop)):
+                    wider, pattern = plan.with_span(column, span), patterns.ends(axis)
+                    rows = len(pattern(wider.box(voxels)))
+                    fits = all(
+                        rows <= each.axes[0].slot.rows(rows) <= patterns.volume(wider.box(each))
+                        for each in plan.lists
+                    )
+                    if fits:
+                        feed = wider.feed(pattern, rows, random, Floats())
+                        yield Case("made up, one cell past the grid", feed)
+        for rows in dict.fromkeys((self._rows, self._affordable(self._most))):
+            feed = plan.feed(self._windows[0].filled, rows, random, Floats())
+            yield Case(f"made up, {rows} rows", feed)
+
     def typical(self) -> Case:
         return self._case("scattered", patterns.scattered, self._rows, Floats()) or self._probe()
+
+    def odd_cases(self) -> list[Case]:
+        """Those that not every model takes. The original is asked first, as it may die of them."""
+        plan, feeds = self._plan, {}
+        counted = [slot for slot in plan.slots if None in slot.dims]
+        if counted and any(node.op_type == "If" for node in self._fused.graph.all_nodes()):
+            nothing = {slot.name: np.empty(slot.shape(0), slot.dtype) for slot in counted}
+            feeds["no rows"] = plan.probe() | nothing
+        if plan.lists and not self._is_broken:
+            rows = max(PROBE_ROWS, self._rows // 4)
+            feeds["repeated voxels"] = plan.with_repeats(self._scattered(plan, rows))
+            for axis in (axis for voxels in plan.lists for axis in voxels.axes):
+                if axis.slot.dtype.kind != "u":
+                    plan = plan.with_span(axis, range(-2, len(plan.spans[axis]) - 2))
+            feeds["across zero"] = self._scattered(plan, rows)
+        return [
+            Case(f"made up, {label}", feed)
+            for label, feed in feeds.items()
+            if self._runs(self._original, feed) and (label == "no rows" or self._is_valid(feed))
+        ]
+
+    @staticmethod
+    def _scattered(plan: Plan, rows: int) -> Arrays:
+        return plan.feed(patterns.scattered, rows, np.random.default_rng(0), Floats())
 
     def _probe(self) -> Case:
         return Case("made up, a few rows", self._plan.probe())
 
     def _begin(self) -> tuple[Plan, Clues]:
         slots, refusals = slots_of(self._original.graph), []
-        for plan, clues in search.beginnings(self._fused, slots):
+        for plan, clues in search.beginnings(bodies.with_rows(self._fused), slots):
             if self._is_valid(plan.probe()):
                 return plan, clues
             refusals.append(self._refusal)
@@ -110,8 +165,7 @@ class Maker:
         for halvings in range(int(math.log2(wanted / PROBE_ROWS)), 0, -1):
             rows = wanted >> halvings
             self._progress("make inputs", rows, wanted)
-            feed = self._plan.feed(patterns.scattered, rows, np.random.default_rng(0), Floats())
-            if not self._runs(self._original, feed):
+            if not self._runs(self._original, self._scattered(self._plan, rows)):
                 continue  # perhaps for its values, which `_case` will change
             if 4 * ((self._original.runner.peak_bytes or 0) - fixed) > MEMORY_BUDGET:
                 return rows

@@ -46,6 +46,17 @@ def faces(box: Box) -> Array:
     return np.concatenate([anchors, around.reshape(-1, 4)])
 
 
+def ends(axis: int) -> Pattern:
+    """A solid block at each end of an axis. If the axis is too long for a key, they collide."""
+
+    def pattern(box: Box) -> Array:
+        spans: list[Sequence[int]] = [box[0][:2], *(span[:4] for span in box[1:])]
+        spans[axis] = sorted({*box[axis][:3], *box[axis][-3:]})
+        return _cells(spans)
+
+    return pattern
+
+
 def scattered(_: Box) -> Array:
     return np.empty((0, 4), np.int64)
 

@@ -77,6 +77,17 @@ class Plan:
                 feed[slot.name] = slot.with_column(feed[slot.name], index, values)
         return feed
 
+    def with_repeats(self, feed: Arrays) -> Arrays:
+        """The same, but the last third of the rows are at the voxels of the first third."""
+        feed = dict(feed)
+        for slot, index in (column for voxels in self.lists for column in voxels.columns):
+            assert index is not None
+            values = slot.table(feed[slot.name])[:, index]
+            third = len(values) // 3
+            values = np.concatenate([values[: len(values) - third], values[:third]])
+            feed[slot.name] = slot.with_column(feed[slot.name], index, values)
+        return feed
+
     def _fill(self, slot: Slot, rows: int, random: np.random.Generator, floats: Floats) -> Array:
         shape = slot.shape(rows)
         if is_float(slot.dtype):

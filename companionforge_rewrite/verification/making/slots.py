@@ -48,11 +48,14 @@ class Slot:
     def rows(self, rows: int) -> int:
         return self.shape(rows)[self.row_axis]
 
+    def table(self, array: Array) -> Array:
+        return np.moveaxis(array, self.row_axis, 0).reshape(-1, self.columns)
+
     def with_column(self, array: Array, column: int, values: Any) -> Array:
-        by_rows = np.moveaxis(array, self.row_axis, 0)
-        table = by_rows.reshape(len(by_rows), -1).copy()
+        table = self.table(array).copy()
         table[:, column] = values
-        return np.ascontiguousarray(np.moveaxis(table.reshape(by_rows.shape), 0, self.row_axis))
+        by_rows = table.reshape(np.moveaxis(array, self.row_axis, 0).shape)
+        return np.ascontiguousarray(np.moveaxis(by_rows, 0, self.row_axis))
 
 
 def slots_of(graph: ir.Graph) -> list[Slot]:

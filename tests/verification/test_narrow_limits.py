@@ -1,0 +1,63 @@
+"""A fused node may refuse only what its original does not cover."""
+
+import numpy as np
+import onnx_ir as ir
+import planting
+import pytest
+import spellings as s
+from planting import fused_nodes, pair, set_attribute
+
+import companionforge_rewrite as cf
+
+CONV, ATTENTION = "SparseConv3D", "SparseWindowAttention"
+
+
+def keyed_model():
+    g, feats, coords = s.start()
+    return g.model(s.one_product(g, s.masked_rows(g, feats, s.padded_table(g, coords))))
+
+
+def shorter_grid(model):
+    constant = fused_nodes(model, CONV)[0].inputs[6].producer()
+    constant.attributes["value"] = ir.AttrTensor("value", ir.tensor(np.array([900])))
+
+
+def renamed(fault):
+    return lambda model: (fault(model), planting.rename(model))
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "reason"),
+    [
+        (s.conv_model, set_attribute(CONV, "upper", [2, 6, 5, 6]), "outside the grid"),
+        (s.conv_model, renamed(set_attribute(CONV, "upper", [2, 6, 5, 6])), "outside the grid"),
+        (s.conv_model, renamed(set_attribute(CONV, "lower", [1, 0, 0, 0])), "outside the grid"),
+        (keyed_model, shorter_grid, "outside"),
+        (keyed_model, renamed(shorter_grid), "outside"),
+        (keyed_model, set_attribute(CONV, "max_rows", 10**6), "the original has no such limit"),
+        (keyed_model, renamed(set_attribute(CONV, "max_rows", 50)), "more than max_rows=50"),
+        (planting.attention_model, set_attribute(ATTENTION, "mask_value", -1e4), "mask_value=-1"),
+        (
+            lambda: "attention/fixed_slots/dynamo",
+            set_attribute(ATTENTION, "max_window", 5),
+            "max_window=5",
+        ),
+    ],
+)
+def test_a_narrower_limit_fails(tmp_path, model, fault, reason):
+    original, fused = pair(tmp_path, model(), fault)
+    failure = cf.verify(original, fused, voxels=100).failure
+    assert reason in failure.reason
+    assert failure.layer in [node.name for node in ir.load(fused).graph if node.domain]
+
+
+@pytest.mark.parametrize("model", [s.conv_model, keyed_model])
+def test_limits_past_which_keys_alias_pass_without_a_proof(tmp_path, model):
+    original, fused = pair(tmp_path, model(), planting.rename)
+    assert cf.verify(original, fused, voxels=100)
+
+
+def test_the_failing_input_is_one_that_the_original_covers(tmp_path):
+    paths = pair(tmp_path, s.conv_model(), set_attribute(CONV, "upper", [1, 2, 2, 2]))
+    coords = np.load(f"{cf.verify(*paths, voxels=40).failure.saved}/inputs.npz")["coords"]
+    assert (coords.min(), coords.max(axis=0).tolist()) == (0, [1, 5, 5, 5])
