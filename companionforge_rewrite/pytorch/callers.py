@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from types import FrameType
+
+from torch.fx import traceback
 
 _LAYERS = (f"{__package__}.layers.", f"{__package__}.spconv.", "spconv.")
 _LIBRARIES = ("torch.", "sympy.", "contextlib.", f"{__package__}.")
@@ -49,3 +52,11 @@ def _is_caller(frame: FrameType) -> bool:
 def place(frame: FrameType) -> str:
     """The file's name and the line. It goes into models, so it has no folder and no code."""
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def place_of_node() -> str:
+    """As `place`, for the node that the exporter is working on."""
+    frames = re.findall(
+        r'File "(.*)", line (\d+)', traceback.get_current_meta().get("stack_trace", "")
+    )
+    return f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else "some line"

@@ -5,33 +5,30 @@ from __future__ import annotations
 import contextlib
 import linecache
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
-from companionforge_rewrite.analysis.terms import MAX_SIZE
 from companionforge_rewrite.errors import ExportError
-from companionforge_rewrite.pytorch import callers
+from companionforge_rewrite.pytorch import callers, guards
 from companionforge_rewrite.pytorch.readings import Calls, Readings
-from companionforge_rewrite.pytorch.symbols import Expr, Symbols, outcome_within
+from companionforge_rewrite.pytorch.symbols import Expr, Symbols
 
 MAX_DECISIONS = 256  # on one path, as a loop on a tensor's value may never end in a trace
 _ONLY_RAISES = re.compile(r"\s*assert\b|.*:\s*raise\b")
 _SHORT_CIRCUITS = re.compile(r"\b(and|or)\b")
 _TRUTH = (torch.Tensor.__bool__, torch.Tensor.is_nonzero, torch.is_nonzero)
 _SQUEEZES = (torch.squeeze, torch.Tensor.squeeze, torch.Tensor.squeeze_)
+_SIZES = (torch.Tensor.shape.__get__, torch.Tensor.size, torch.Tensor.numel, torch.numel)  # type: ignore[attr-defined]
+
+Guard = tuple[Expr, str]  # an assumption about sizes, and its place
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class Decisions(TorchFunctionMode):
         super().__init__()
         self._first, self._on_path, self._forced = examples[0], list(examples), forced
         self._calls, self._symbols, self._is_busy = Calls(), Symbols(), False
-        self._guards: list[tuple[Expr, str]] = []
+        self._guards: list[Guard] = []
         self.taken: list[Decision] = []
         self.conditions: list[torch.Tensor] = []
         self.assumed: dict[str, torch.Tensor] = {}
@@ -65,15 +62,7 @@ class Decisions(TorchFunctionMode):
     @contextlib.contextmanager
     def steering(self, inputs: list[torch.Tensor]) -> Iterator[None]:
         self._symbols.note(None, inputs)
-        log = ShapeEnv._log_guard
-
-        def log_guard(env: ShapeEnv, kind: str, test: Expr, **kwargs: Any) -> None:
-            log(env, kind, test, **kwargs)
-            is_general = _general_outcome(test, env) or _is_inequality(test)
-            if not (is_general or self._is_busy or "suppressed" in kind):
-                self._note_guard(test)
-
-        with _answering(self._answer), mock.patch.object(ShapeEnv, "_log_guard", log_guard), self:
+        with guards.answering(self._answer), guards.watching(self._note_guard), self:
             yield
         self._require_guards()
 
@@ -101,6 +90,8 @@ class Decisions(TorchFunctionMode):
         result = operand.item() if func in _TRUTH else func(*args, **kwargs or {})
         with self._busy():
             self._symbols.note(call, result, operand)
+        if func in _SIZES:
+            self._note_sizes(result)
         self._require_guards()
         if func in _TRUTH and isinstance(result, torch.SymBool):
             return self._decide(result.node.expr, callers.caller())
@@ -127,18 +118,17 @@ class Decisions(TorchFunctionMode):
         return torch.zeros(shape, dtype=x.dtype, device=x.device) if is_empty else x
 
     def _answer(self, node: SymNode, frame: FrameType) -> bool | None:
-        test, env = node.expr, node.shape_env
-        assert env is not None
+        test = node.expr
         if not callers.is_library(frame):
             return self._decide(test, frame)
-        if (general := _general_outcome(test, env)) is not None:
+        if (general := guards.general_outcome(node)) is not None:
             return general
         if (known := self._symbols.known(test)) is not None:
             return known
         if self._is_busy or node.hint is not None or not self._symbols.can_compute(test):
             return None
         outcome = self._outcome(test)
-        env.guard_or_defer_runtime_assert(_holding(test, outcome), "as in the example")
+        self._note_guard(_holding(test, outcome))
         return outcome
 
     def _outcome(self, test: Expr) -> bool:
@@ -163,9 +153,9 @@ class Decisions(TorchFunctionMode):
         symbols.assume(_holding(test, outcome))
         return outcome
 
-    def _note_guard(self, test: Expr) -> None:
+    def _note_guard(self, test: Expr, *_: bool) -> None:
         """An operator has assumed something of its sizes, or Python has fixed one."""
-        if not callers.is_sparse_layer(frame := callers.caller()):
+        if not self._is_busy and not callers.is_sparse_layer(frame := callers.caller()):
             self._guards.append((test, callers.place(frame)))
 
     def _require_guards(self) -> None:
@@ -178,6 +168,12 @@ class Decisions(TorchFunctionMode):
             ):
                 self._require_sizes(test, f"the sizes at {place} fit as they do in the example")
         self._guards.clear()
+
+    def _note_sizes(self, read: Any) -> None:
+        """Past a short cut for no rows, the tracer's formula may be -1 where the size is 0."""
+        for size in read if isinstance(read, tuple) else [read]:
+            if isinstance(size, torch.SymInt) and self._symbols.may_be_negative(size.node.expr):
+                self._note_guard(size.node.expr >= 0)
 
     def _note_squeeze(self, input: torch.Tensor, dim: Any = None, *others: int) -> None:
         """The rank of the result depends on whether an axis has length 1."""
@@ -203,46 +199,6 @@ class Decisions(TorchFunctionMode):
         with self._busy():
             earlier = self.assumed.get(requirement)
             self.assumed[requirement] = holds if earlier is None else earlier & holds
-
-
-def general_paths() -> contextlib.AbstractContextManager[None]:
-    """Have PyTorch's operators take the path that serves every size."""
-    return _answering(lambda node, _: _general_outcome(node.expr, node.shape_env))
-
-
-@contextlib.contextmanager
-def _answering(answer: Callable[[SymNode, FrameType], bool | None]) -> Iterator[None]:
-    """`answer` gets each test and the frame that makes it. None leaves it to PyTorch."""
-    guard = SymNode.guard_bool
-    asking = {f.__code__ for f in (SymNode.bool_, torch.SymBool.__bool__, torch.SymInt.__bool__)}
-
-    def guard_bool(node: SymNode, file: str, line: int) -> bool:
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_code in asking:
-            frame = frame.f_back
-        outcome = answer(node, frame) if node.expr.free_symbols else None
-        return guard(node, file, line) if outcome is None else outcome
-
-    with mock.patch.object(SymNode, "guard_bool", guard_bool):
-        yield
-
-
-def _general_outcome(test: Expr, env: Any) -> bool | None:
-    """How an operator's test comes out on ordinary sizes.
-
-    Operators have short cuts for no rows, one row and sizes that happen to be equal. The path past
-    those serves them too, so it needs no check.
-    """
-    known = {symbol: env.var_to_range.get(symbol) for symbol in test.free_symbols}
-    if not all(s.is_integer and span and span.lower > -int_oo for s, span in known.items()):
-        return None
-    if (certain := outcome_within(test, known)) is not None:
-        return certain
-    return outcome_within(test, dict.fromkeys(known, ValueRanges(2, MAX_SIZE)))
-
-
-def _is_inequality(test: Expr) -> bool:
-    return isinstance(test, sympy.Ne) and bool((test.lhs - test.rhs).is_polynomial())
 
 
 def _holding(test: Expr, outcome: bool) -> Expr:

@@ -116,6 +116,8 @@ def export(
         paths = explore(Tracer(to_trace, call, axes, results, sizes, readings, opset).path)
     model = join(paths, names)
     report = optimize(model) if fuse else None
+    if spconv.has_layers(twin):
+        spconv.refuse_unequal_repeats(model)
     crossings = []
 
     def check(draft: Path) -> None:

@@ -90,7 +90,7 @@ class Symbols:
                 self._sources[symbol] = _Source(size_of(tensor, place), call, slot, True)
                 self._ranges[symbol] = ValueRanges(0, int_oo)
                 if symbolic_shapes.free_unbacked_symbols(number):
-                    torch._check(number <= _LONGEST)
+                    number.node.shape_env.constrain_symbol_range(symbol, 0, _LONGEST)
                 else:
                     self._traced[symbol] = number.node.hint
             elif isinstance(operand, torch.Tensor) and _is_element(result, operand):
@@ -119,6 +119,13 @@ class Symbols:
     def known(self, test: Expr) -> bool | None:
         """How a test must come out, after those that this path has made."""
         return self._outcomes.get(test, outcome_within(test, self._ranges))
+
+    def may_be_negative(self, size: Expr) -> bool:
+        """Whether it is below zero where the sizes that it is made of are zero."""
+        at_zero = size.xreplace(
+            dict.fromkeys(self._ranges.keys() & size.free_symbols, sympy.S.Zero)
+        )
+        return bool(at_zero.is_negative)
 
     def empties(self, test: Expr) -> bool:
         """Whether some size is zero if `test` holds."""

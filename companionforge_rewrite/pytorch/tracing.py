@@ -20,12 +20,13 @@ from torch.fx.experimental import _config
 from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch import callers
 from companionforge_rewrite.pytorch.axes import Axes, by_name
-from companionforge_rewrite.pytorch.decisions import Decisions, general_paths
+from companionforge_rewrite.pytorch.decisions import Decisions
+from companionforge_rewrite.pytorch.guards import general_paths, watching
 from companionforge_rewrite.pytorch.open_sizes import OpenSizes
 from companionforge_rewrite.pytorch.paths import DeadEndError, Path
 from companionforge_rewrite.pytorch.readings import Readings
 from companionforge_rewrite.pytorch.signature import Call, Tensors
-from companionforge_rewrite.pytorch.symbols import sizes_from_zero
+from companionforge_rewrite.pytorch.symbols import Expr, sizes_from_zero
 from companionforge_rewrite.pytorch.tidying import tidy
 from companionforge_rewrite.pytorch.translations import TRANSLATIONS
 from companionforge_rewrite.pytorch.translations.operands import length_of
@@ -151,7 +152,7 @@ class Tracer:
 
     def _translate(self, program: torch.export.ExportedProgram) -> ir.Model:
         inputs, axes = self.call.inputs, self.axes
-        with general_paths():
+        with general_paths(), watching(_refuse_choice):
             exported = torch.onnx.export(
                 program,
                 input_names=list(inputs),
@@ -171,6 +172,15 @@ class Tracer:
             value.shape = ir.Shape([own.get(axis, n) for axis, n in enumerate(tensor.shape)])
         tidy(model)
         return model
+
+
+def _refuse_choice(test: Expr, is_chosen: bool) -> None:
+    """The trace is over, so no check of it can be added."""
+    if is_chosen:
+        raise ExportError(
+            f"it translates the operator at {callers.place_of_node()} for one size only, by "
+            f"assuming {test}"
+        )
 
 
 def _fixes_a_size(program: torch.export.ExportedProgram) -> bool:

@@ -99,6 +99,11 @@ def arithmetic(feats, _):
     return kept.sum(0) / max(count, 1), torch.stack([torch.full((), n) for n in sizes])
 
 
+def after_a_short_cut(feats, _):
+    kept = keep(feats)
+    return kept.diff(dim=0), feats.sum(0) / max(len(kept), 1), feats[: min(len(feats), 20, 30)]
+
+
 def other_rank(feats, _):
     return feats.new_zeros(0) if feats.shape[0] == 0 else feats * 2
 
@@ -117,6 +122,7 @@ def other_rank(feats, _):
         (by_value, 1),
         (other_rank, 1),
         (arithmetic, 0),
+        (after_a_short_cut, 1),
     ],
 )
 def test_both_paths_give_pytorchs_result(function, branches, tmp_path):
@@ -203,6 +209,10 @@ def squeezed(feats, _):
     return feats[(feats[:, 0] > 0).nonzero().squeeze()].sum(0)
 
 
+def steps(feats, _):
+    return feats * len(keep(feats).diff(dim=0))
+
+
 def chunked(feats, _):
     return sum(part.sum(0) * number for number, part in enumerate(feats.split(200), 1))
 
@@ -215,6 +225,7 @@ def chunked(feats, _):
         (in_chunks, "while", rows(600), "too many paths"),
         (by_range, "in range", rows(600), None),
         (squeezed, "squeeze()", rows(40, 1), None),
+        (steps, "diff", rows(40, 0), None),
         (chunked, "split", rows(600), None),
     ],
 )
@@ -227,6 +238,17 @@ def test_what_has_one_path_is_checked(function, text, refused, warning, tmp_path
     for model in (exported.model, exported.fused):
         with pytest.raises(InputError, match=line_of(function, text)):
             cf.create_session(model).run(None, as_feed(refused))
+
+
+def pooled(feats, _):
+    return torch.nn.functional.adaptive_avg_pool1d(feats.T[None], 5)
+
+
+def test_what_the_exporter_assumes_after_the_trace_is_refused(tmp_path):
+    with pytest.raises(
+        ExportError, match=f"operator at {line_of(pooled, 'adaptive')} for one size"
+    ):
+        export(Lambda(pooled), example(), tmp_path / "model.onnx")
 
 
 def test_a_path_that_an_example_takes_must_export(tmp_path):

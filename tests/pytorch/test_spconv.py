@@ -215,6 +215,19 @@ def test_the_file_refuses_a_voxel_outside_the_grid_and_takes_an_empty_frame(tmp_
     exported.assert_gives([x[:0] for x in TRACED], [torch.zeros(0, 5), TRACED[1][:0]])
 
 
+def test_a_fused_file_takes_padding_but_no_voxel_with_two_features(tmp_path):
+    module, path = on_tensor(subm(4, 4, "a"), subm(4, 4, "a")), tmp_path / "model.onnx"
+    export(module, TRACED, path, fuse=True)
+    feats, coords = (functional.pad(x, (0, 0, 0, 30)) for x in OTHERS[1])
+    actual, _ = (session := cf.create_session(path)).run(None, as_feed((feats, coords)))
+    torch.testing.assert_close(
+        torch.from_numpy(actual), by_spconv(module, (feats, coords)).features
+    )
+    feats[-1] = 1
+    with pytest.raises(InputError, match="repeats the voxel"):
+        session.run(None, as_feed((feats, coords)))
+
+
 def test_a_grid_that_is_longer_than_16_bits(tmp_path):
     def forward(feats, coords, network):
         return network(spconv.SparseConvTensor(feats, coords, [100_000, *GRID[1:]], 3)).features

@@ -7,6 +7,7 @@ import math
 import sys
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
@@ -157,6 +158,13 @@ def _global_pool(layer: Any, x: Any) -> torch.Tensor:
     if layer.is_mean:
         raise UnsupportedError("gives only its first channel in spconv 2.3: take the mean yourself")
     return reduce_rows(x.features, x.indices[:, 0].long(), x.batch_size, "max")
+
+
+def refuse_unequal_repeats(model: ir.Model) -> None:
+    """Our layers read the first row of a repeated voxel. spconv leaves open which it reads."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "SparseConv3D" and node.attributes.get_string("repeats") == "first":
+            node.attributes["repeats"] = ir.AttrString("repeats", "equal")
 
 
 STAND_INS: Forwards = {
