@@ -177,10 +177,8 @@ class Tracer:
 def _refuse_choice(test: Expr, is_chosen: bool) -> None:
     """The trace is over, so no check of it can be added."""
     if is_chosen:
-        raise ExportError(
-            f"it translates the operator at {callers.place_of_node()} for one size only, by "
-            f"assuming {test}"
-        )
+        place = callers.place_of_node()
+        raise NotImplementedError(f"the operator at {place} exports for one size only: {test}")
 
 
 def _fixes_a_size(program: torch.export.ExportedProgram) -> bool:
