@@ -36,6 +36,15 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
         yield from graph.all_nodes()
 
 
+def parts(main: ir.Graph) -> Iterator[ir.Node | ir.Value]:
+    """All nodes and values at any depth, in an order that a clone shares."""
+    for graph in (main, *main.subgraphs()):
+        yield from (*graph.inputs, *graph.initializers.values())
+        for node in graph:
+            yield node
+            yield from node.outputs
+
+
 def check_wiring(graph: ir.Graph, known: set[ir.Value] | None = None) -> None:
     """Refuse a graph that reads a value before, or without, computing it."""
     known = set() if known is None else known

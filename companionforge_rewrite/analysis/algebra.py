@@ -22,7 +22,10 @@ from companionforge_rewrite.analysis.logic import (
     within,
 )
 from companionforge_rewrite.analysis.terms import (
+    MAX_EXACT,
+    Accumulated,
     Apply,
+    Broadcast,
     Expr,
     Index,
     Kept,
@@ -138,6 +141,14 @@ def minimum(first: Expr, second: Expr) -> Expr:
     return -maximum(-first, -second)
 
 
+def broadcast(sizes: Index) -> Expr:
+    parts = {p for s in sizes for p in (s.sizes if isinstance(s, Broadcast) else (s,))} - {1}
+    terms = sorted((part for part in parts if isinstance(part, Term)), key=lambda p: p.serial)
+    if len(parts) == len(terms) > 1:
+        return Broadcast(tuple(terms))
+    return next(iter(parts.difference(terms) or terms), 1)
+
+
 def multiply(first: Expr, second: Expr) -> Expr:
     """An integer product, in which a mask stays recognisable."""
     for mask, other in ((first, second), (second, first)):
@@ -146,21 +157,22 @@ def multiply(first: Expr, second: Expr) -> Expr:
     return first * second
 
 
-def unwrap(expr: Expr, bits: int = 32) -> Expr:
+def unwrap(expr: Expr, bits: int = 32, *, exactly: bool = False) -> Expr:
     """Drop the overflows that leave the lowest `bits` bits of a polynomial alone.
 
-    By default those of narrower dtypes stay, since ordinary counts and coords reach them.
+    By default those of narrower dtypes stay, since ordinary counts and coords reach them. Unless
+    `exactly`, sums count as overflowing like any other integer, which a proof has to confirm.
     """
+
+    def plain(factor: Term) -> Expr:
+        if not isinstance(factor, Wrap) or factor.dtype.bitwidth < bits:
+            return factor
+        is_kept = exactly and isinstance(factor, Accumulated)
+        return factor if is_kept else unwrap(factor.operand, bits, exactly=exactly)
+
     if not any(isinstance(factor, Wrap) for monomial, _ in monomials(expr) for factor in monomial):
         return expr
-    return total(
-        count
-        * product(
-            unwrap(f.operand, bits) if isinstance(f, Wrap) and f.dtype.bitwidth >= bits else f
-            for f in monomial
-        )
-        for monomial, count in monomials(expr)
-    )
+    return total(count * product(map(plain, monomial)) for monomial, count in monomials(expr))
 
 
 def wrap(expr: Expr, dtype: ir.DataType) -> Expr:
@@ -169,8 +181,16 @@ def wrap(expr: Expr, dtype: ir.DataType) -> Expr:
         return int((int(expr) - least) % 2**dtype.bitwidth + least)
     if least <= expr.low and expr.high <= most:
         return expr
-    plain = unwrap(expr, dtype.bitwidth)
+    plain = unwrap(expr, dtype.bitwidth, exactly=True)
     return Wrap(expr, dtype) if plain == expr else wrap(plain, dtype)
+
+
+def accumulated(result: Expr, dtype: ir.DataType, items: Index) -> Expr:
+    """`result`, as a reduction of `items` gives it."""
+    (least, most), (low, high) = dtype_bounds(dtype), bounds(result)
+    reach = max(-low, high, sum(max(map(abs, bounds(item))) for item in items))
+    is_exact = least <= low and high <= most and reach <= MAX_EXACT
+    return result if is_exact else Accumulated(result, dtype, items)
 
 
 def position(index: Expr, size: Expr) -> Expr:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxscript.rewriter._basics import MatchFailureError
 
 from companionforge_rewrite import ops, registry
+from companionforge_rewrite.analysis.algebra import minimum
 from companionforge_rewrite.analysis.facts import Facts
 from companionforge_rewrite.analysis.operators import inferred
 from companionforge_rewrite.analysis.operators.site import INTERNAL_DOMAIN, Tensor
@@ -19,6 +20,8 @@ from companionforge_rewrite.analysis.terms import Expr, Index, Load, Term, find
 from companionforge_rewrite.files import ComputedTensor
 
 PREDECESSOR = "predecessor"  # in the meta of a successor: the node as the model has it
+_AXES_AS_INPUT = 18  # the opset from which every reduction takes them so
+_ALLOW_ZERO = 14  # and from which a 0 in a Reshape can be a length
 
 
 class Builder(abc.ABC):
@@ -140,6 +143,11 @@ class Builder(abc.ABC):
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if value.dtype == dtype else self.node("Cast", value, to=int(dtype))
 
+    def reduce(self, op_type: str, value: ir.Value, axis: int) -> ir.Value:
+        if op_type == "ReduceSum" or self.facts.opsets[""] >= _AXES_AS_INPUT:
+            return self.node(op_type, value, self.integers([axis]), keepdims=0)
+        return self.node(op_type, value, axes=(axis,), keepdims=0)
+
     def concat(self, parts: Sequence[ir.Value], axis: int) -> ir.Value:
         if len(parts) == 1:
             return parts[0]
@@ -175,4 +183,12 @@ class Builder(abc.ABC):
         varying = [size for size in shape if isinstance(size, Term)]
         # A -1 needs no Shape node, and stays right if the model's axis names are loose.
         target = [-1 if isinstance(size, Term) else size for size in shape]
-        return self.node("Reshape", value, self.vector(shape if varying[1:] else target))
+        if not varying[1:]:
+            return self.node("Reshape", value, self.vector(target))
+        if self.facts.opsets[""] >= _ALLOW_ZERO:
+            return self.node("Reshape", value, self.vector(shape), allowzero=1)
+        # Before that a 0 copies the input's axis. So the input gets a 0 there, if it is empty.
+        flat = self.node("Reshape", value, self.integers([-1] + [1] * (len(shape) - 1)))
+        others = self.vector([1, *(minimum(size, 1) for size in shape[1:])])
+        result = self.node("Reshape", self.node("Expand", flat, others), self.vector(shape))
+        return self.adopt(result, shape)

@@ -11,13 +11,25 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from companionforge_rewrite.analysis.operators.inferred import standalone
-from companionforge_rewrite.analysis.terms import Expr, Index, total
+from companionforge_rewrite.analysis.operators.site import DESCRIPTIONS
+from companionforge_rewrite.analysis.terms import MAX_EXACT, Expr, Index, total
 from companionforge_rewrite.analysis.transform import contents, number
 from companionforge_rewrite.files import ComputedTensor, blocks
 from companionforge_rewrite.limits import MAX_FOLDED
 
+Array = npt.NDArray[Any]
+Operands = Sequence[Array | None]
+
 # Looking for even steps takes several copies of a tensor, in int64.
 _MOST_STEPPED = 2**23
+# onnxruntime works these out on doubles, and saturates.
+_ON_DOUBLES = {"Einsum", "Pow", "ReduceMean", "ReduceProd", "ReduceSum"}
+# Operators with no description, on which onnxruntime and onnx's reference are tested to agree.
+FOLDED = {
+    *("ArgMax", "ArgMin", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Ceil", "Clip", "Compress"),
+    *("Cos", "CumSum", "DequantizeLinear", "EyeLike", "Gemm", "IsNaN", "OneHot", "Pow"),
+    *("Reciprocal", "ReduceMean", "Round", "Sin", "Sum", "Trilu"),
+}
 
 
 def constant_value(tensor: ir.TensorProtocol) -> ir.Value:
@@ -27,7 +39,7 @@ def constant_value(tensor: ir.TensorProtocol) -> ir.Value:
     )
 
 
-def row_peaks(tensor: ir.TensorProtocol) -> npt.NDArray[Any]:
+def row_peaks(tensor: ir.TensorProtocol) -> Array:
     """The greatest magnitude in each row."""
     slabs = tensor.slabs() if isinstance(tensor, ComputedTensor) else [tensor.numpy()]
     return np.array([abs(row.astype(np.float32)).max(initial=0) for slab in slabs for row in slab])
@@ -64,9 +76,25 @@ def closed_form(value: ir.Value) -> Callable[[Index], Expr] | None:
     )
 
 
-def fold(
-    node: ir.Node, inputs: Sequence[npt.NDArray[Any] | None], opsets: Mapping[str, int]
-) -> list[npt.NDArray[Any]] | None:
+def fold(node: ir.Node, inputs: Operands, opsets: Mapping[str, int]) -> list[Array] | None:
+    """Work out a node on constants, unless a runtime might come to another result."""
+    is_tested = node.op_type in FOLDED or ("", node.op_type) in DESCRIPTIONS
+    first = inputs[0] if inputs else None
+    if node.domain or not is_tested or first is None or not first.size:
+        return None
+    if node.op_type == "NonZero" and not first.ndim:
+        return None
+    outputs = _by_reference(node, inputs, opsets)
+    if outputs and node.op_type in _ON_DOUBLES and first.dtype.kind in "iu":
+        count = len(inputs) if node.op_type == "Einsum" else 1
+        doubles = [*(np.asarray(x, np.float64) for x in inputs[:count]), *inputs[count:]]
+        (rounded,) = _by_reference(node, doubles, opsets) or (np.nan,)
+        is_small = max(abs(np.asarray(x)).sum() for x in (*doubles[:count], rounded)) < MAX_EXACT
+        return outputs if is_small and np.array_equal(outputs[0], rounded) else None
+    return outputs
+
+
+def _by_reference(node: ir.Node, inputs: Operands, opsets: Mapping[str, int]) -> list[Array] | None:
     """Run one node on onnx's reference implementation, or return None if that cannot."""
     from onnx.reference import ReferenceEvaluator  # slow to import, and most models never need it
 

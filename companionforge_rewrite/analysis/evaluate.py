@@ -27,7 +27,8 @@ def static_shape(axes: Sequence[Expr]) -> tuple[int, ...] | None:
 
 
 def can_evaluate(expr: Expr) -> bool:
-    if t.reads_data(expr) or any(isinstance(e, t.Size | t.Sum) for e in t.find(t.Term, expr)):
+    unknown = t.Size | t.Sum | t.Accumulated
+    if t.reads_data(expr) or any(isinstance(e, unknown) for e in t.find(t.Term, expr)):
         return False
     return all(operation.op in FLOAT_OPS for operation in t.find(t.Apply, expr))
 
@@ -51,13 +52,16 @@ def evaluate(expr: Expr, axes: Sequence[Expr], rows: slice | None = None) -> npt
         done: dict[Any, Any] = dict(zip(axes, places, strict=True))
 
         def of(part: Expr) -> Any:
-            return done[part] if isinstance(part, t.Term) else part
+            if isinstance(part, t.Term):
+                return done[part]
+            return part if isinstance(part, float) or t.fits(part) else np.array(part, object)
 
         with np.errstate(all="ignore"):
             for term in terms:
                 if term not in done:
-                    done[term] = np.asarray(_evaluate(term, of, held))
-        return np.asarray(of(expr))
+                    found = _evaluate(term, of, held)
+                    done[term] = np.asarray(found, object if type(found) is int else None)
+        return _narrowed(of(expr))
 
     first, *others = _tiles(tuple(slice(0, size) for size in shape))
     corner = within(first)
@@ -84,6 +88,8 @@ def _tiles(box: tuple[slice, ...]) -> list[tuple[slice, ...]]:
 def _elements(tensor: Any, index: list[Any], held: dict[Hashable, Any]) -> Any:
     """Read no more of a weight than it takes. `held` keeps what is slow to read again."""
     # An index is out of range only in the arm of a choice that is not taken.
+    if not tensor.size:
+        return np.zeros((), tensor.dtype.numpy())
     index = [np.clip(i, 0, n - 1) for i, n in zip(index, tensor.shape.numpy(), strict=True)]
     if isinstance(tensor, ir.ExternalTensor):  # mapped anew, so that its pages are let go
         return np.asarray(tensor.numpy()[tuple(index)])
@@ -100,11 +106,12 @@ def _elements(tensor: Any, index: list[Any], held: dict[Hashable, Any]) -> Any:
 def _evaluate(term: t.Term, of: Any, held: dict[Hashable, Any]) -> Any:
     match term:
         case t.Load(value, index):
-            found = _elements(value.const_value, [of(digit) for digit in index], held)
-            return found.astype(np.int64) if found.dtype.kind in "biu" else found
+            found = _elements(value.const_value, [_narrowed(of(digit)) for digit in index], held)
+            return found.astype(_holder(term)) if found.dtype.kind in "biu" else found
         case t.Poly(summands):
+            holder = _holder(term, *term.children, *(count for _, count in summands))
             return sum(
-                functools.reduce(np.multiply, map(of, factors), np.int64(as_int64(count)))
+                math.prod((np.asarray(of(f)).astype(holder) for f in factors), start=count)
                 for factors, count in summands
             )
         case t.Quotient(dividend, divisor):
@@ -114,7 +121,7 @@ def _evaluate(term: t.Term, of: Any, held: dict[Hashable, Any]) -> Any:
         case t.Maximum(first, second):
             return np.maximum(of(first), of(second))
         case t.Wrap(operand, dtype):
-            return of(operand).astype(dtype.numpy()).astype(np.int64)
+            return _narrowed(of(operand)).astype(dtype.numpy()).astype(_holder(term))
         case t.Select(condition, then, otherwise):
             return np.where(of(condition), of(then), of(otherwise))
         case t.AtLeastZero(operand):
@@ -128,6 +135,16 @@ def _evaluate(term: t.Term, of: Any, held: dict[Hashable, Any]) -> Any:
             arrays = (np.asarray(of(x), None if op == "Cast" else dtype.numpy()) for x in operands)
             return np.asarray(FLOAT_OPS[op](*arrays)).astype(dtype.numpy())
     raise AssertionError(f"{term} is not constant")
+
+
+def _holder(*exprs: Expr) -> type:
+    """Integers in formulas do not overflow, so those that int64 may not hold are Python's."""
+    return np.int64 if t.fits(*exprs) else object
+
+
+def _narrowed(numbers: Any) -> npt.NDArray[Any]:
+    array = np.asarray(numbers)
+    return np.asarray(as_int64(numbers), np.int64) if array.dtype == object else array
 
 
 def as_int64(number: int) -> int:

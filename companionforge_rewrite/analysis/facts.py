@@ -67,11 +67,13 @@ class Facts:
 
     def __init__(self, graph: ir.Graph) -> None:
         self.opsets = dict(graph.opset_imports)
+        self.functions: dict[ir.OperatorIdentifier, ir.Function] = {}
         self.op_types: set[str] = set()  # of all the nodes so far
         self.sizes = Sizes(graph, on_change=self.forget)
         self._tensors: dict[ir.Value, Tensor] = {}
         self._sources: dict[ir.Value, Source] = {}
         self._masks_behind: dict[ir.Value | None, int] = {}
+        self._checks: set[ir.Value] = set()  # what assertions give, and sums of that
         self._order: dict[ir.Value, int] = {}
         self._owners: dict[Expr, list[ir.Value]] = {}
         self.measured_only: set[ir.Node] = set()  # nodes of whose results only shapes are needed
@@ -111,7 +113,13 @@ class Facts:
             self.add_input(node.outputs[0])
             return
         site, source = Site(node, self), self._source_of(node)
-        for value, found in zip(node.outputs, self._describe(site), strict=True):
+        described, follows_check = self._describe(site), not self._checks.isdisjoint(node.inputs)
+        if is_assertion(node) or (follows_check and node.op_type == "Add"):
+            self._checks.add(node.outputs[0])
+            source = Source.FEATURES
+        elif follows_check:  # no rule may see through it, as that would drop the assertion
+            described, source = [Tensor(x.dtype, x.shape) for x in described], Source.FEATURES
+        for value, found in zip(node.outputs, described, strict=True):
             self.declare(value, found, source)
         if masks := max(map(self.masks_behind, node.inputs), default=0) + (
             node.op_type == "NonZero"
@@ -173,8 +181,7 @@ class Facts:
         self._memory.clear()
 
     def _describe(self, site: Site) -> list[Tensor]:
-        description = DESCRIPTIONS.get((site.node.domain, site.node.op_type))
-        if description and not is_assertion(site.node):
+        if description := DESCRIPTIONS.get((site.node.domain, site.node.op_type)):
             try:
                 found = description(site)
                 return [found] if isinstance(found, Tensor) else list(found)

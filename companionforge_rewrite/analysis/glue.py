@@ -12,6 +12,7 @@ from onnxscript.rewriter._basics import MatchFailureError
 from companionforge_rewrite.analysis import terms as t
 from companionforge_rewrite.analysis.algebra import (
     as_given,
+    broadcast,
     extents,
     flatten,
     maximum,
@@ -22,7 +23,13 @@ from companionforge_rewrite.analysis.algebra import (
 from companionforge_rewrite.analysis.builder import Builder
 from companionforge_rewrite.analysis.evaluate import as_int64, can_evaluate, evaluate, static_shape
 from companionforge_rewrite.analysis.facts import Facts
-from companionforge_rewrite.analysis.logic import at_least_zero, is_condition, select, within
+from companionforge_rewrite.analysis.logic import (
+    at_least_zero,
+    is_condition,
+    is_zero,
+    select,
+    within,
+)
 from companionforge_rewrite.analysis.slicing import runs_of, take
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.limits import MAX_GROWTH
@@ -114,26 +121,30 @@ class Glue(Builder):
         match expr:
             case t.Load():
                 return self._read(expr, axes)
-            case t.Size():
+            case t.Size() | t.Broadcast():
                 return self.reshape(self._size(expr), [1] * len(axes))
             case t.Var(_, extent):
                 count = self.node("Range", *(self._build(e, (), INT64) for e in (0, extent, 1)))
                 return self.reshape(count, [extent if axis == expr else 1 for axis in axes])
             case t.Poly(summands):
                 return fold("Add", [times(factors, count) for factors, count in summands])
+            case t.Accumulated(operand, narrow, items):
+                used = tuple(axis if axis in t.variables(*items) else 0 for axis in axes)
+                op_type = "ReduceSum" if operand == t.total(items) else "ReduceProd"
+                return self.reduce(op_type, self.stack(items, used, narrow), len(axes))
             case t.Wrap(operand, narrow):
                 return self.cast(of(operand), narrow)
             case t.Position(operand, size):
                 return of(select(at_least_zero(operand), operand, operand + size))
-            case t.Maximum(first, second) if _fit(first, second):
+            case t.Maximum(first, second) if t.fits(first, second):
                 return self.node("Max", of(first), of(second))
-            case t.Remainder(dividend, divisor) if _fit(dividend):
+            case t.Remainder(dividend, divisor) if t.fits(dividend):
                 return self.node("Mod", of(dividend), of(divisor))
-            case t.Quotient(dividend, divisor) if _fit(dividend, dividend - divisor):
+            case t.Quotient(dividend, divisor) if t.fits(dividend, dividend - divisor):
                 return self.node("Div", of(dividend - t.Remainder(dividend, divisor)), of(divisor))
-            case t.Quotient(dividend, divisor) if _fit(dividend) or _fit(-dividend):
+            case t.Quotient(dividend, divisor) if t.fits(dividend) or t.fits(-dividend):
                 # Div truncates, which rounds a negative quotient up.
-                sign, beyond = (1, "Less") if _fit(dividend) else (-1, "Greater")
+                sign, beyond = (1, "Less") if t.fits(dividend) else (-1, "Greater")
                 top, bottom = of(sign * dividend), of(sign * divisor)
                 rough = self.node("Div", top, bottom)
                 is_high = self.node(beyond, top, self.node("Mul", rough, bottom))
@@ -145,7 +156,7 @@ class Glue(Builder):
                 return self.node("Not", of(operand, BOOL))
             case t.All(conditions):
                 return fold("And", [of(condition, BOOL) for condition in conditions])
-            case t.AtLeastZero(operand) | t.IsZero(operand) if _fit(*(sides := _sides(operand))):
+            case t.AtLeastZero(operand) | t.IsZero(operand) if t.fits(*(sides := _sides(operand))):
                 test = "Equal" if isinstance(expr, t.IsZero) else "GreaterOrEqual"
                 return self.node(test, *map(of, sides))
             case t.Sum(over, t.Apply("Mul", real, (first, second))):
@@ -218,8 +229,11 @@ class Glue(Builder):
             return digit
         return maximum(minimum(digit, size - 1), 0) if t.variables(digit) else digit
 
-    def _size(self, size: t.Size) -> ir.Value:
+    def _size(self, size: t.Size | t.Broadcast) -> ir.Value:
         owner = next((value for value in self._near if size in self.shape(value)), None)
+        if owner is None and isinstance(size, t.Broadcast):
+            first, rest = size.sizes[0], broadcast(size.sizes[1:])
+            return self._build(select(is_zero(first - 1), rest, first), (), INT64)
         if owner is None and size in self.facts.sizes.computed_from:
             return self._build(self.facts.sizes.computed_from[size], (), INT64)
         owner = owner or self.facts.owner(size)
@@ -243,11 +257,6 @@ def index_dtype(*exprs: Expr) -> ir.DataType:
     """int32 if that saves a Cast, else int64."""
     narrow = all(natural_dtype(expr) == ir.DataType.INT32 for expr in exprs)
     return ir.DataType.INT32 if narrow else INT64
-
-
-def _fit(*exprs: Expr) -> bool:
-    least, most = t.dtype_bounds(INT64)
-    return all(least <= t.bounds(expr)[0] and t.bounds(expr)[1] <= most for expr in exprs)
 
 
 def _sides(difference: Expr) -> tuple[Expr, Expr]:

@@ -168,7 +168,7 @@ def is_zero(expr: Expr) -> Expr:
         return at_least_zero(expr)
     if is_condition(expr):
         return not_(expr)
-    if isinstance(expr, Wrap) and max(map(abs, bounds(expr.operand))) < 2**expr.dtype.bitwidth:
+    if type(expr) is Wrap and max(map(abs, bounds(expr.operand))) < 2**expr.dtype.bitwidth:
         return is_zero(expr.operand)
     if split := cases(expr):
         return choose(split[0], is_zero(split[1]), is_zero(split[2]))

@@ -2,86 +2,125 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 import onnx_ir as ir
 
-from companionforge_rewrite.analysis.algebra import maximum, quotient
-from companionforge_rewrite.analysis.logic import is_fixed
-from companionforge_rewrite.analysis.terms import Expr, Size, Term, find, monomials
-from companionforge_rewrite.analysis.transform import transform
+from companionforge_rewrite.analysis.algebra import broadcast, maximum, quotient
+from companionforge_rewrite.analysis.logic import at_least_zero, is_fixed
+from companionforge_rewrite.analysis.terms import (
+    Broadcast,
+    Expr,
+    Index,
+    Load,
+    Maximum,
+    Size,
+    Term,
+    find,
+    monomials,
+)
+from companionforge_rewrite.analysis.transform import assume, substitute, transform
+from companionforge_rewrite.limits import MAX_MASKS_IN_A_ROW
 
 
 class Sizes:
     """Names sizes, and learns equalities from the operators that require them.
 
-    Proofs take every size but a count of true elements to be at least 1: with no rows there is no
-    output element to prove anything about.
+    Any size may be 0 or 1. What the model declares is taken at its word, and kept in `declarations`
+    for the engine to see to.
     """
 
     def __init__(self, main: ir.Graph, on_change: Callable[[], None]) -> None:
         self._main, self._on_change = main, on_change
         self._by_key: dict[Hashable, Size] = {}
         self._scope: dict[Size, ir.Graph | None] = {}
-        self._equal_to: dict[Term, Expr] = {}
         self._resolved: dict[Term, Expr] = {}
+        self.equal_to: dict[Term, Expr] = {}
+        self.required: dict[ir.Graph | None, list[tuple[Expr, Expr]]] = defaultdict(list)
+        self.kept_of: dict[Size, Expr] = {}  # counts of true elements, and of how many
         self.computed_from: dict[Expr, Expr] = {}
+        self.declarations: dict[ir.Value, Index] = {}
+        self.first_declared: dict[Expr, tuple[ir.Value, int]] = {}
 
-    def counted(
-        self, key: Hashable, graph: ir.Graph | None, least: int = 1, name: str = ""
-    ) -> Size:
+    def counted(self, key: Hashable, graph: ir.Graph | None, name: str = "") -> Size:
         """The size that `key` stands for."""
         if key not in self._by_key:
-            size = self._by_key[key] = Size(f"{name}#{len(self._by_key)}", least)
+            size = self._by_key[key] = Size(f"{name}#{len(self._by_key)}")
             self._scope[size] = graph
         return self._by_key[key]
 
-    def declared(self, value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Expr:
-        """An axis as the model declares it. One name means one size, as ONNX defines."""
-        if isinstance(dim, int) and dim >= 0:
-            return dim
-        if isinstance(dim, int) or dim.value in (None, "", "?"):
-            return self.counted((value, axis), value.graph)
-        # A name that the main graph has not used may mean another size in each subgraph.
-        outer = (dim.value, self._main)
-        key = outer if outer in self._by_key else (dim.value, value.graph)
-        return self.counted(key, value.graph, name=str(dim.value))
+    def declared(self, value: ir.Value, shape: ir.Shape) -> Index:
+        """A shape as the model declares it, in which one name means one size."""
+
+        def size_of(axis: int, dim: int | ir.SymbolicDim) -> Expr:
+            if isinstance(dim, int) and dim >= 0:
+                return dim
+            if isinstance(dim, int) or dim.value in (None, "", "?"):
+                size = self.counted((value, axis), value.graph)
+            else:
+                # A name that the main graph has not used may mean another size in each subgraph.
+                outer = (dim.value, self._main)
+                key = outer if outer in self._by_key else (dim.value, value.graph)
+                size = self.counted(key, value.graph, str(dim.value))
+            self.first_declared.setdefault(size, (value, axis))
+            return size
+
+        self.declarations[value] = tuple(size_of(axis, dim) for axis, dim in enumerate(shape))
+        return self.declarations[value]
 
     def of(self, length: Expr) -> Expr:
         """The size of an axis whose length the graph computes."""
         if is_fixed(length):
             return maximum(length, 0)
-        size = self.counted(length, None)
+        inner = {load.value.graph for load in find(Load, length)} - {self._main, None}
+        size = self.counted(length, inner.pop() if len(inner) == 1 else self._main)
         self.computed_from[size] = length
         return self.resolve(size)
 
     def resolve(self, expr: Expr) -> Expr:
         """`expr` with one name for each set of equal sizes."""
-        return transform(expr, self._resolved, self._equal_to.get) if self._equal_to else expr
+        return transform(expr, self._resolved, self.equal_to.get) if self.equal_to else expr
 
     def equate(self, first: Expr, second: Expr, graph: ir.Graph | None) -> Expr:
         """Learn that a node of `graph` fails unless two sizes are equal, and return that size."""
         first, second = self.resolve(first), self.resolve(second)
         if isinstance(first, int) or isinstance(second, int) or first == second:
             return second if isinstance(second, int) else first
-        newest = find(Size, first, second)[-1]
-        # What holds in a branch says nothing of the sizes outside it.
-        if self._scope[newest] in (graph, None):
-            for own, other in ((first, second), (second, first)):
-                match monomials(own):
-                    case (((size,), count),) if size == newest and size not in find(Size, other):
-                        if quotient(other, count) * count == other:
-                            self._equal_to[newest] = quotient(other, count)
-                            self._resolved.clear()
-                            self._on_change()
-                            return other
+        self.required[graph].append((first, second))
+        # What holds in a branch says nothing of the sizes outside it, and a node that a rule is
+        # only trying out teaches nothing.
+        if graph is None or self._scope[find(Size, first, second)[-1]] is not graph:
+            return first
+        parts: list[Term] = [*find(Size, first, second), *find(Broadcast, first, second)]
+        newest = max(parts, key=lambda part: part.serial)
+        for own, other in ((first, second), (second, first)):
+            match monomials(own):
+                case (((part,), count),) if part is newest and part not in find(Term, other):
+                    if quotient(other, count) * count == other:
+                        self.equal_to[newest] = quotient(other, count)
+                        self._resolved.clear()
+                        self._on_change()
+                        return other
         return first
 
     def broadcast(self, first: Expr, second: Expr) -> Expr:
         """The size that two axes broadcast to. One that varies may be 1, as a batch often is."""
-        if first == 1 or second == 1:
-            return second if first == 1 else first
         first, second = self.resolve(first), self.resolve(second)
-        if isinstance(first, int) or isinstance(second, int):
-            return first if isinstance(first, int) else second
-        return maximum(first, second)
+        for own, other in ((first, second), (second, first)):
+            if self.unless_empty(other, own) in (1, own):
+                return own
+        return self.resolve(broadcast((first, second)))
+
+    def unless_empty(self, size: Expr, axis: Expr) -> Expr:
+        """`size`, given that `axis` is not 0. So `x[:1]` has one row wherever `x` has any."""
+        if not isinstance(size, Term) or isinstance(size, Size) or not find(Maximum, size):
+            return size
+        lengths = [axis]
+        for length in itertools.islice(lengths, MAX_MASKS_IN_A_ROW):
+            for part in find(Size, length):
+                if substitute(length, {part: 0}) == 0:
+                    size = assume([at_least_zero(part - 1)], size)
+                    lengths += [self.resolve(self.kept_of[part])] if part in self.kept_of else []
+        return size

@@ -9,15 +9,7 @@ import onnx_ir as ir
 from companionforge_rewrite.analysis.algebra import divide_evenly, flatten
 from companionforge_rewrite.analysis.builder import Builder
 from companionforge_rewrite.analysis.logic import is_fixed, never_negative
-from companionforge_rewrite.analysis.terms import (
-    Expr,
-    Index,
-    Maximum,
-    Var,
-    bounds,
-    product,
-    variables,
-)
+from companionforge_rewrite.analysis.terms import Expr, Index, Var, bounds, product, variables
 
 
 @dataclass(frozen=True)
@@ -34,9 +26,7 @@ class Run:
 
     @property
     def is_whole(self) -> bool:
-        """An axis that was broadcast with another is whole too: it is as long, or of length 1."""
-        is_broadcast = isinstance(self.length, Maximum) and self.size in self.length.args
-        return self.start == 0 and (self.length == self.size or is_broadcast)
+        return self.start == 0 and self.length == self.size
 
 
 def runs_of(index: Index, shape: Index) -> list[Run] | None:

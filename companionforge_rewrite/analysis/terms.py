@@ -24,6 +24,7 @@ Monomial: TypeAlias = "tuple[Term, ...]"
 Bounds: TypeAlias = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 MAX_SIZE = 2**30
+MAX_EXACT = 2**53  # of the integers that a double holds
 _NONE: frozenset[Any] = frozenset()
 
 T = TypeVar("T", bound="Term")
@@ -150,13 +151,21 @@ class Size(Term):
     """The length of an axis, known only at run time."""
 
     name: str
-    least: int
 
     def bounds(self) -> Bounds:
-        return self.least, MAX_SIZE
+        return 0, MAX_SIZE
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Broadcast(Term):
+    """The length that axes broadcast to: that of any which is not 1."""
+
+    sizes: tuple[Term, ...]
+
+    def bounds(self) -> Bounds:
+        return min(size.low for size in self.sizes), max(size.high for size in self.sizes)
 
 
 class Load(Term):
@@ -252,6 +261,17 @@ class Wrap(Term):
 
     def bounds(self) -> Bounds:
         return dtype_bounds(self.dtype)
+
+
+class Accumulated(Wrap):
+    """A sum or a product of `items` that may be too large for runtimes to agree on.
+
+    onnxruntime reduces integers as doubles, and saturates. So this is `operand` only while small.
+    """
+
+    operand: Expr
+    dtype: ir.DataType
+    items: Index
 
 
 class Position(Term):
@@ -415,6 +435,12 @@ def dtype_bounds(dtype: ir.DataType | None) -> Bounds:
 
 def bounds(expr: Expr) -> Bounds:
     return (expr.low, expr.high) if isinstance(expr, Term) else (expr, expr)
+
+
+def fits(*exprs: Expr) -> bool:
+    """Whether int64 holds each."""
+    least, most = dtype_bounds(ir.DataType.INT64)
+    return all(least <= low and high <= most for low, high in map(bounds, exprs))
 
 
 def variables(*exprs: Expr) -> frozenset[Var]:

@@ -13,6 +13,7 @@ from onnxscript.rewriter import MatchingTracer, RewriteRule
 from companionforge_rewrite import files, registry
 from companionforge_rewrite.analysis.builder import PREDECESSOR
 from companionforge_rewrite.analysis.terms import term_scope
+from companionforge_rewrite.engine.attempts import fuse
 from companionforge_rewrite.engine.bare import apply_bare_rules
 from companionforge_rewrite.engine.functions import inline_where_useful
 from companionforge_rewrite.engine.rule import StagedRule
@@ -20,14 +21,12 @@ from companionforge_rewrite.engine.splice import splice
 from companionforge_rewrite.engine.stages import (
     AFTER_FUSION,
     Progress,
-    Refusal,
     run_late_stages,
-    run_stages,
 )
 from companionforge_rewrite.engine.working_copy import WorkingCopy
 from companionforge_rewrite.errors import OpsetWarning
 from companionforge_rewrite.graphs import all_nodes, check_wiring
-from companionforge_rewrite.report import Combination, Layer, Miss, Report
+from companionforge_rewrite.report import Combination, Miss, Report
 
 # The glue around fused ops takes axes as inputs, and clamps integers.
 MIN_OPSET = 13
@@ -79,8 +78,8 @@ def run_rules(
         warnings.warn(str(misses[-1]), OpsetWarning, stacklevel=4)
     elif staged:
         progress = progress or (lambda *_: None)
-        inline_where_useful(model, lambda trial: _fuse(trial, staged, progress, lazy=True))
-        fused, misses = _fuse(model, staged, progress, lazy=lazy)
+        inline_where_useful(model, lambda trial: fuse(trial, staged, progress, lazy=True))
+        fused, misses = fuse(model, staged, progress, lazy=lazy)
         layers += fused
         combined = _combine(model, staged, progress, lazy=lazy)
     if layers and model.opset_imports.get(registry.DOMAIN) == registry.UNSTATED_VERSION:
@@ -90,31 +89,6 @@ def run_rules(
 
 def _count_nodes(model: ir.Model) -> int:
     return sum(1 for _ in all_nodes(model))
-
-
-def _fuse(
-    model: ir.Model, rules: Sequence[StagedRule], progress: Progress, *, lazy: bool
-) -> tuple[list[Layer], list[Miss]]:
-    with term_scope():
-        copy = WorkingCopy(model)
-        outcome = run_stages(copy, rules, progress)
-        spliced = splice(model, copy, outcome.wanted, lazy=lazy)
-    by_node: dict[ir.Node, list[Refusal]] = {}
-    for refusal in outcome.refusals:
-        by_node.setdefault(refusal.node, []).append(refusal)
-    layers = []
-    for fusion in outcome.fusions:
-        if nodes := [spliced.copies[node] for node in fusion.nodes if node in spliced.copies]:
-            absorbed = [old for node in nodes for old in spliced.absorbed.get(node, ())]
-            notes = [f"{r.rule}: {r.reason.splitlines()[0]}" for r in by_node.get(fusion.root, ())]
-            layers.append(Layer.of(fusion.rule, nodes, copy.anchor[fusion.root], absorbed, notes))
-    # Each node of a layer's tail may have been refused for the same cause.
-    misses = {
-        (refusal.culprit, refusal.reason): Miss.of(refusal.rule, anchor, refusal.reason)
-        for refusal in outcome.refusals
-        if (anchor := copy.anchor[refusal.node]).graph is not None
-    }
-    return layers, list(misses.values())[::-1]
 
 
 def _combine(

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from companionforge_rewrite import ops
 from companionforge_rewrite.analysis import Facts
+from companionforge_rewrite.analysis.terms import Expr
+from companionforge_rewrite.engine.checks import Belief, ValueAxis
+from companionforge_rewrite.engine.trust import NOTHING, InputSizes, Trust
 from companionforge_rewrite.files import SparseTensor
 from companionforge_rewrite.graphs import needed_nodes, subgraphs
 from companionforge_rewrite.registry import DOMAIN, VERSION
@@ -21,31 +26,37 @@ class WorkingCopy:
     only with `keep_measured`, which is for stages that no tidying follows.
     """
 
-    def __init__(self, model: ir.Model, *, keep_measured: bool = False) -> None:
-        self._keep_measured = keep_measured
+    def __init__(
+        self, model: ir.Model, trust: Trust = NOTHING, *, keep_measured: bool = False
+    ) -> None:
+        self._ties, self._keep_measured = trust.ties, keep_measured
         graph = model.graph.clone()
         graph.opset_imports.setdefault(DOMAIN, VERSION)
         self.model = ir.Model(graph, ir_version=model.ir_version)
         self.facts = Facts(graph)
+        self.facts.functions = model.functions
         self.user_value: dict[ir.Value, ir.Value] = {}
         self.anchor: dict[ir.Node, ir.Node] = {}  # the user's node that each one stands in for
         self.replaced: dict[ir.Value, ir.Value] = {}  # the user's values, and what now equals them
         self._pair(graph, model.graph, ())
+        fed = set(graph.inputs)
+        for value, user in self.user_value.items():
+            value.shape = trust.shape_of(user, is_fed=value in fed)
         needed = needed_nodes(graph)
         for node in list(self.anchor)[::-1]:
             if node not in needed:
                 self._remove_if_unused(node)
 
-    def _pair(self, copy: ir.Graph, original: ir.Graph, around: tuple[ir.Node, ...]) -> None:
-        self.facts.enclosing[copy] = around
-        self.user_value.update(zip(copy.inputs, original.inputs, strict=True))
-        self.user_value.update((v, original.initializers[n]) for n, v in copy.initializers.items())
-        for value in copy.inputs:
+    def _pair(self, clone: ir.Graph, original: ir.Graph, around: tuple[ir.Node, ...]) -> None:
+        self.facts.enclosing[clone] = around
+        self.user_value.update(zip(clone.inputs, original.inputs, strict=True))
+        self.user_value.update((v, original.initializers[n]) for n, v in clone.initializers.items())
+        for value in clone.inputs:
             value.const_value = None  # a caller can override an initializer that is an input
-        for value in copy.initializers.values():
+        for value in clone.initializers.values():
             if isinstance(value.const_value, SparseTensor):
                 value.const_value = None  # folded into new weights, it would not stay sparse
-        for node, source in zip(copy, original, strict=True):
+        for node, source in zip(clone, original, strict=True):
             self.anchor[node] = source
             self.user_value.update(zip(node.outputs, source.outputs, strict=True))
             for value in node.outputs:
@@ -53,16 +64,52 @@ class WorkingCopy:
             for pair in zip(subgraphs(node), subgraphs(source), strict=True):
                 self._pair(*pair, (*around, node))
 
-    def learn(self, graph: ir.Graph | None = None) -> Iterator[ir.Node]:
+    def learn(self) -> Iterator[ir.Node]:
         """Yield each node once the facts of its outputs are known."""
-        graph = self.model.graph if graph is None else graph
-        for value in (*graph.inputs, *graph.initializers.values()):
+        graph = self.model.graph
+        self._learn_inputs(graph)
+        self.inputs = InputSizes(self.facts, graph)
+        for tie in self._ties:
+            first, second = self.inputs.lengths(tie)
+            self.facts.sizes.equate(first, second, graph)
+        return self._learn_nodes(graph)
+
+    def _learn_inputs(self, graph: ir.Graph) -> None:
+        for value in dict.fromkeys((*graph.inputs, *graph.initializers.values())):
             self.facts.add_input(value)
+
+    def _learn_nodes(self, graph: ir.Graph) -> Iterator[ir.Node]:
         for node in list(graph):
             for subgraph in subgraphs(node):
-                yield from self.learn(subgraph)
+                self._learn_inputs(subgraph)
+                yield from self._learn_nodes(subgraph)
             self.facts.add_node(node)
             yield node
+
+    def beliefs(self) -> list[Belief]:
+        """The declared shapes of the user's values that the analysis had to rely on."""
+        sizes, given = self.facts.sizes, set(self.model.graph.inputs)
+
+        def dim(value: ir.Value, axis: int, size: Expr) -> int | ValueAxis | None:
+            if isinstance(size, int):
+                return size
+            owner, number = sizes.first_declared[size]
+            return None if (owner, number) == (value, axis) else (self.user_value[owner], number)
+
+        return [
+            Belief(user, tuple(dim(value, axis, size) for axis, size in enumerate(shape)))
+            for value, shape in sizes.declarations.items()
+            if (user := self.user_value.get(value)) and value not in given
+            if not user.is_initializer()
+        ]
+
+    def onto(self, twin: Mapping[Any, Any]) -> WorkingCopy:
+        """The same, as a copy of a clone of the user's model, whose parts `twin` gives."""
+        other = copy.copy(self)
+        other.user_value = {value: twin[user] for value, user in self.user_value.items()}
+        other.anchor = {node: twin[user] for node, user in self.anchor.items()}
+        other.replaced = {twin[user]: value for user, value in self.replaced.items()}
+        return other
 
     def settle(self) -> None:
         """Record what can be known only once every node has been learned."""

@@ -118,6 +118,8 @@ class Ranges:
                 return [factor for factors, _ in summands for factor in factors]
             case t.Quotient() | t.Maximum():
                 return term.args
+            case t.Broadcast(sizes):
+                return sizes
             case t.Wrap(operand, _) | t.Apply("Cast", _, (operand,)):
                 return [operand]
             case t.Select(_, then, otherwise):
@@ -170,7 +172,7 @@ class Ranges:
                 )
             case t.Quotient(), [dividend, divisor]:
                 return dividend.divided(divisor)
-            case t.Maximum(), _:
+            case t.Maximum() | t.Broadcast(), _:
                 return greatest(parts)
             case t.Select(), [then, otherwise]:
                 return greatest(parts)._replace(low=min(then.low, otherwise.low))

@@ -122,13 +122,13 @@ class Survey:
     def _learn_non_zero(self, node: ir.Node, mask: ir.Value) -> None:
         """The analysis would trace each mask to its sources, which is quadratic over a chain."""
         if (shape := self.facts.shape(mask)) and not self.facts.is_static(mask):
-            count = self.facts.sizes.counted((mask, node.graph), node.graph, least=0)
+            count = self.facts.sizes.counted((mask, node.graph), node.graph)
             self.facts.declare(node.outputs[0], Tensor(ir.DataType.INT64, (len(shape), count)))
 
     def _learn_gathered(self, node: ir.Node, piece: ir.Value) -> None:
         if shape := list(self.facts.shape(piece) or ()):
             axis = node.attributes.get_int("axis", 0) % len(shape)
-            shape[axis] = self.facts.sizes.counted(node, node.graph, least=0)
+            shape[axis] = self.facts.sizes.counted(node, node.graph)
             self.facts.declare(node.outputs[0], Tensor(piece.dtype, tuple(shape)))
 
     def _learn_loop(self, node: ir.Node) -> None:
@@ -144,7 +144,7 @@ class Survey:
             if not is_loop:
                 shape = facts.shape(value)
             elif shape is not None and start is None:
-                shape = (facts.sizes.counted(node, node.graph, least=0), *shape)
+                shape = (facts.sizes.counted(node, node.graph), *shape)
             elif start is None or shape != facts.shape(start):
                 shape = None
             facts.declare(value, Tensor(result.dtype, shape))

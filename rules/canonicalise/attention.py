@@ -30,6 +30,7 @@ def attention(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) -> 
     mask = optional_inputs(node, 4)[3]
     if (
         any(node.inputs[4:])
+        or node.attributes.get_float("scale") == 0  # which onnxruntime takes as the default
         or q.dtype is None
         or any(x.shape is None for x in (q, k, v, mask or q))
     ):
@@ -68,7 +69,10 @@ def attention(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) -> 
     scores = glue.node("MatMul", query, glue.node("Transpose", key, perm=(0, 1, 3, 2)))
     scores = glue.node("Mul", scores, scale)
     scores = glue.node("Add", scores, mask) if mask else scores
-    result = glue.node("MatMul", glue.node("Softmax", scores, axis=-1), value)
+    weights = glue.node("Softmax", scores, axis=-1)
+    if mask:  # a query that may attend to nothing gives zeros
+        weights = glue.node("Where", glue.node("IsNaN", weights), number(0), weights)
+    result = glue.node("MatMul", weights, value)
     if len(glue.shape(q)) == 4:
         return result
     merged = glue.node("Transpose", result, perm=(0, 2, 1, 3))

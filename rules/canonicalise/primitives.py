@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from companionforge_rewrite import Stage, any_node, rule
 from companionforge_rewrite.analysis import Facts, Glue
+from companionforge_rewrite.analysis.logic import never_negative
+from companionforge_rewrite.analysis.terms import product
 
 WAS_BRANCH = "was_branch"  # marks what stands for an If, which is worth removing after a fused op
 
@@ -72,8 +74,14 @@ def dropout(op: Any, out: ir.Value) -> Any:
 def compress(op: Any, out: ir.Value) -> Any:
     """Compress(x, keep) = x[NonZero(keep)]"""
     node = node_of(out)
-    (x, keep), axis = node.inputs, node.attributes.get_int("axis")
-    flat = Glue(Facts.of(out)).integers([-1])
+    (x, keep), axis = optional_inputs(node, 2), node.attributes.get_int("axis")
+    glue = Glue(Facts.of(out), x)
+    shape, flags = glue.facts.shape(x), glue.facts.shape(keep)
+    if not shape or not flags:
+        return None
+    length, flat = product(shape) if axis is None else shape[axis % len(shape)], glue.integers([-1])
+    if not never_negative(length - flags[0]):  # onnxruntime ignores the flags past the end
+        keep = op.Slice(keep, glue.integers([0]), glue.vector([length]))
     places = op.Reshape(op.NonZero(keep), flat)
     return op.Gather(op.Reshape(x, flat) if axis is None else x, places, axis=axis or 0)
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from companionforge_rewrite import Stage, rule
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import variable
+from companionforge_rewrite.analysis.algebra import position, variable
 from companionforge_rewrite.analysis.logic import at_least_zero
 from companionforge_rewrite.analysis.views import reduced_along
 from companionforge_rewrite.registry import INTEGERS
@@ -106,11 +106,12 @@ def loop(op: Any, out: ir.Value, trips: ir.Value, going: ir.Value, pieces: ir.Va
     sources = [x for x in sources if (facts.shape(x) or ())[:1] == facts.items(trips)]
     element, (length, *inner) = facts.trace(t.Load(piece, axes)), facts.shape(piece) or ()
     for x in sources:
+        row = position(step[0], (facts.shape(x) or ())[0])
         if list(facts.shape(x) or ())[1:] == inner and element == facts.trace(
-            t.Load(x, (*step, *axes[1:]))
+            t.Load(x, (row, *axes[1:]))
         ):
             for counts in (c for c in sources if len(facts.shape(c) or ()) == 1):
-                if facts.sizes.computed_from.get(length) == facts.trace(t.Load(counts, step)):
+                if facts.sizes.computed_from.get(length) == facts.trace(t.Load(counts, (row,))):
                     rows = _rows_repeated(op, facts, counts)
                     return None if rows is None else op.Gather(x, rows, axis=0)
     return None

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from companionforge_rewrite import MatchFailureError, check_shape
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Glue
 from companionforge_rewrite.analysis import terms as t
-from companionforge_rewrite.analysis.algebra import variable
 from companionforge_rewrite.analysis.logic import never_negative
 
 from .taps import Neighbours
@@ -38,11 +37,14 @@ def checked_neighbours(
 def rows_with_keys(glue: Glue, features: ir.Value, table: t.Table) -> ir.Value:
     """The rows of `features` that have a key. Unless sizes say so, there may be more."""
     rows, channels = glue.shape(features)
-    row = variable("source", glue.facts.sizes.resolve(table.row.extent))
-    if never_negative(table.row.extent - rows - 1):
+    keys = glue.facts.sizes.resolve(table.row.extent)
+    if never_negative(keys - rows - 1):
         raise MatchFailureError("there are more keys than rows of features", features)
-    channel = variable("channel", channels)
-    return glue.like(features, t.Load(features, (row, channel)), (row, channel))
+    if keys == rows:
+        return features
+    # Too few rows stay too few, for the kernel to refuse.
+    first = glue.node("Slice", features, glue.integers([0]), glue.vector([keys]))
+    return glue.adopt(first, (keys, channels))
 
 
 def by_tap(

@@ -55,6 +55,7 @@ class _Digit:
         if any(coarser < 2 * finer for (_, finer), (_, coarser) in itertools.pairwise(strides)):
             raise NotCoordsError("the key's strides leave no room for a grid")
         limit = min((int(wrap.high) + 1 for wrap in t.find(t.Wrap, key)), default=2**63)
+        limit = min(limit, t.MAX_EXACT) if t.find(t.Accumulated, key) else limit
         return cls(strides, constant, size if isinstance(size, int) else None, limit)
 
     def split(self, number: int) -> dict[int, int]:

@@ -55,8 +55,8 @@ def trace_probes(
     traced = [trace_lookups(facts, (run.present, run.row), stop) for run in runs]
     table = only_table([present for present, _ in traced])
     keys = facts.sizes.resolve(table.row.extent)
-    enough = {run.rows: keys + t.Size("spare", 0) for run in runs if run.rows not in (None, keys)}
-    if enough and all(isinstance(rows, t.Size | t.Maximum) for rows in enough):
+    enough = {run.rows: keys + t.Size("spare") for run in runs if run.rows not in (None, keys)}
+    if enough and all(isinstance(rows, t.Size | t.Broadcast) for rows in enough):
         traced = [tuple(map(substitution(enough), probe)) for probe in traced]
     return table, traced
 

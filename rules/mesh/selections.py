@@ -13,7 +13,8 @@ from companionforge_rewrite.graphs import ancestors
 
 def counts_in(facts: Facts, value: ir.Value) -> list[t.Size]:
     """The numbers of kept places that a value's shape depends on."""
-    return [size for size in t.find(t.Size, *(facts.shape(value) or ())) if size.least == 0]
+    sizes = t.find(t.Size, *(facts.shape(value) or ()))
+    return [size for size in sizes if size in facts.sizes.kept_of]
 
 
 def unselect(

@@ -80,7 +80,7 @@ def test_an_assumption_changes_nothing_where_it_holds(pair, premise):
 
 
 def test_digits_of_a_run_time_shape_come_apart_and_together():
-    rows = Size("rows", 1)
+    rows = Size("rows")
     index, shape = (Y, Var("row", rows), X), (6, rows, 25)
     assert algebra.unflatten(algebra.flatten(index, shape), shape) == index
     flat = Var("flat", rows * 150)
@@ -89,9 +89,9 @@ def test_digits_of_a_run_time_shape_come_apart_and_together():
 
 @pytest.mark.parametrize(("step", "provable"), [(0, True), (1, False), (-1, False)])
 def test_only_a_row_in_range_is_proven_so(step, provable):
-    rows = Size("rows", 1)
+    rows = Size("rows")
     assert logic.within(Var("row", rows) + step, rows) == provable
-    assert not logic.within(Var("row", rows), Size("other", 1))
+    assert not logic.within(Var("row", rows), Size("other"))
 
 
 @pytest.mark.parametrize(("extent", "exact"), [(2**20, True), (2**25, False)])

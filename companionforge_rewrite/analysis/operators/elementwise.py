@@ -84,7 +84,7 @@ def _map(site: Site, dtype: ir.DataType, formula: Callable[..., Expr | None] | N
     if formula is None:
         return Tensor(dtype, shape)
     return Tensor(
-        dtype, shape, lambda index: formula(*(x.stretched(index, shape) for x in operands))
+        dtype, shape, lambda index: formula(*(x.broadcast(index, shape) for x in operands))
     )
 
 

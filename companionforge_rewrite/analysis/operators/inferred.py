@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnx_ir as ir
 
 from companionforge_rewrite import registry
+from companionforge_rewrite.analysis.operators import control_flow
 from companionforge_rewrite.analysis.operators.site import Site, Tensor
 from companionforge_rewrite.analysis.sizes import Sizes
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.errors import ContractError
+from companionforge_rewrite.graphs import subgraphs
+
+if TYPE_CHECKING:
+    from companionforge_rewrite.analysis.facts import Facts
 
 # Inference reads the contents of inputs such as shapes and axes, never of weights.
 MAX_SHOWN = 64
+# Runtimes and onnx differ on the lengths that these give, for some operands.
+_DISPUTED = ("NonZero", "Range", "Resize", "Slice", "Squeeze", "Upsample")
 
 
 def infer(site: Site, opsets: dict[str, int]) -> list[Tensor]:
@@ -24,8 +32,10 @@ def infer(site: Site, opsets: dict[str, int]) -> list[Tensor]:
     found: Sequence[Tensor | None]
     if node.domain == registry.DOMAIN:
         found = _from_registry(site)
+    elif not node.domain and node.op_type in control_flow.RESULTS:
+        found = control_flow.RESULTS[node.op_type](site)
     else:
-        found = _from_branches(site) if node.op_type == "If" else _from_onnx(site, opsets)
+        found = _from_onnx(site, opsets)
     return [
         tensor if tensor and tensor.shape is not None else declared(site.facts.sizes, value, tensor)
         for value, tensor in zip(node.outputs, found, strict=True)
@@ -37,8 +47,7 @@ def declared(sizes: Sizes, value: ir.Value, partial: Tensor | None = None) -> Te
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
     if dtype is None or value.shape is None:
         return partial or Tensor(dtype, None)
-    shape = (sizes.declared(value, axis, dim) for axis, dim in enumerate(value.shape))
-    return Tensor(dtype, tuple(shape))
+    return Tensor(dtype, sizes.declared(value, value.shape))
 
 
 def _from_registry(site: Site) -> list[Tensor | None]:
@@ -49,7 +58,6 @@ def _from_registry(site: Site) -> list[Tensor | None]:
     except ContractError:  # it may stand in a branch that never runs
         return [None] * len(node.outputs)
     form, attributes = registry.form_of(node)
-    # A node that a rule is only trying out must teach nothing about sizes.
     is_placed = node.graph is not None
     axes: dict[str, Any] = {}
     for operand, value in zip(form.inputs, node.inputs, strict=True):
@@ -68,23 +76,6 @@ def _from_registry(site: Site) -> list[Tensor | None]:
         Tensor(dtype, tuple(map(size_of, operand.axes, shape or ())))
         for operand, (dtype, shape) in zip(form.outputs, types, strict=True)
     ]
-
-
-def _from_branches(site: Site) -> list[Tensor | None]:
-    facts, graph = site.facts, site.node.graph
-    branches = (site.attribute(name).outputs for name in ("then_branch", "else_branch"))
-    found: list[Tensor | None] = []
-    for value, then, otherwise in zip(site.node.outputs, *branches, strict=True):
-        first, second = facts.shape(then), facts.shape(otherwise)
-        if first is None or second is None or len(first) != len(second):
-            found.append(None)
-            continue
-        shape = (
-            a if a == b else facts.sizes.counted((value, axis), graph)
-            for axis, (a, b) in enumerate(zip(first, second, strict=True))
-        )
-        found.append(Tensor(then.dtype, tuple(shape)))
-    return found
 
 
 @functools.cache
@@ -107,10 +98,8 @@ def standalone(node: ir.Node) -> onnx.NodeProto:
 def _from_onnx(site: Site, opsets: dict[str, int]) -> Sequence[Tensor | None]:
     node, facts = site.node, site.facts
     unknown = [None] * len(node.outputs)
-    schema = _schema(node.domain, node.op_type, opsets.get(node.domain, 0))
     inputs = {f"in{slot}": value for slot, value in enumerate(node.inputs) if value}
-    plain = all(not a.is_ref() and a.type not in _NESTED for a in node.attributes.values())
-    if not (schema and plain and all(isinstance(v.type, ir.TensorType) for v in inputs.values())):
+    if not (_is_plain(node) and all(isinstance(v.type, ir.TensorType) for v in inputs.values())):
         return unknown
     named: dict[str, Expr] = {}
     types, contents = {}, {}
@@ -121,22 +110,28 @@ def _from_onnx(site: Site, opsets: dict[str, int]) -> Sequence[Tensor | None]:
         types[name] = onnx.helper.make_tensor_type_proto(value.dtype, dims)  # type: ignore[arg-type]
         if (array := facts.constant(value, MAX_SHOWN)) is not None:
             contents[name] = onnx.numpy_helper.from_array(array)
-    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     try:
-        result = onnx.shape_inference.infer_node_outputs(
-            schema, standalone(node), types, contents, opset_imports=imports
-        )
+        if (function := facts.functions.get(node.op_identifier())) is not None:
+            result = _of_call(facts, function, standalone(node), types)
+        elif schema := _schema(node.domain, node.op_type, opsets.get(node.domain, 0)):
+            imports = [onnx.helper.make_opsetid(*opset) for opset in opsets.items()]
+            result = onnx.shape_inference.infer_node_outputs(
+                schema, standalone(node), types, contents, opset_imports=imports
+            )
+        else:
+            return unknown
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return unknown  # it may stand in a branch that never runs
+
+    agreed = 2 if _slides(node) else math.inf  # the batch and the channels
 
     def tensor(slot: int) -> Tensor | None:
         found = result.get(f"out{slot}", onnx.TypeProto()).tensor_type
         if not found.elem_type:
             return None
         shape = (
-            dim.dim_value
-            if dim.HasField("dim_value")
-            else named.get(dim.dim_param) or facts.sizes.counted((node, slot, axis), node.graph)
+            (_size_of(dim, named) if axis < agreed else None)
+            or facts.sizes.counted((node, slot, axis), node.graph)
             for axis, dim in enumerate(found.shape.dim)
         )
         return Tensor(
@@ -146,4 +141,28 @@ def _from_onnx(site: Site, opsets: dict[str, int]) -> Sequence[Tensor | None]:
     return [tensor(slot) for slot in range(len(node.outputs))]
 
 
-_NESTED = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+def _size_of(dim: onnx.TensorShapeProto.Dimension, named: dict[str, Expr]) -> Expr | None:
+    """A 0 says nothing, as some of onnx's inference gives that for a size that it does not know."""
+    return dim.dim_value if dim.dim_value > 0 else named.get(dim.dim_param)
+
+
+def _slides(node: ir.Node) -> bool:
+    """Whether it slides a window in a way for which runtimes count the places differently."""
+    is_padded_for_it = node.attributes.get_string("auto_pad", "NOTSET") != "NOTSET"
+    return is_padded_for_it or bool(node.attributes.get_int("ceil_mode"))
+
+
+def _of_call(
+    facts: Facts, function: ir.Function, call: onnx.NodeProto, types: dict[str, onnx.TypeProto]
+) -> dict[str, onnx.TypeProto]:
+    if any(node.op_type in _DISPUTED or _slides(node) or [*subgraphs(node)] for node in function):
+        return {}
+    proto = facts.remember(function, lambda: ir.serde.serialize_function(function))
+    del proto.value_info[:]
+    given = [types.get(name, onnx.TypeProto()) for name in call.input]
+    found = onnx.shape_inference.infer_function_output_types(proto, given, call.attribute)
+    return dict(zip(call.output, found, strict=False))
+
+
+def _is_plain(node: ir.Node) -> bool:
+    return not any(a.is_ref() for a in node.attributes.values()) and not [*subgraphs(node)]

@@ -29,8 +29,8 @@ from companionforge_rewrite.analysis.operators.site import (
     UnknownError,
     describes,
 )
-from companionforge_rewrite.analysis.terms import Expr, Index, bounds, product, total
-from companionforge_rewrite.analysis.transform import number
+from companionforge_rewrite.analysis.terms import Expr, Index, bounds, monomials, product, total
+from companionforge_rewrite.analysis.transform import number, substitute
 
 
 def _reshaped(x: Operand, shape: Sequence[Expr]) -> Tensor:
@@ -59,6 +59,19 @@ def _identity(site: Site) -> Tensor:
     return _reshaped(site[0], site[0].shape)
 
 
+def _vanishes_with(count: Expr, length: Expr) -> bool:
+    """Whether `count` is 0 wherever `length` is."""
+    if never_negative(length - 1) or count == length:
+        return True
+    # A sum is 0 only if each of its terms is, and a product if any of its factors is.
+    products = [factors for factors, _ in monomials(length)]
+    if len(products) > 1:
+        zeros = [factors[0] for factors in products if len(factors) == 1]
+        is_sum = all(part.low >= 0 and times > 0 for p, times in monomials(length) for part in p)
+        return is_sum and substitute(count, dict.fromkeys(zeros, 0)) == 0
+    return all(substitute(count, {factor: 0}) == 0 for factors in products for factor in factors)
+
+
 @describes("Reshape")
 def _reshape(site: Site) -> Tensor:
     x, sizes = site[0], site.facts.sizes
@@ -66,9 +79,14 @@ def _reshape(site: Site) -> Tensor:
     def size(axis: int, wanted: Expr) -> Expr:
         if wanted == 0 and not site.attribute("allowzero"):
             return x.shape[axis]
-        if isinstance(wanted, int) or never_negative(wanted):
-            return wanted if wanted == -1 else sizes.of(wanted)
-        return sizes.counted((site.node, axis), site.node.graph)  # it may be -1 at run time
+        if isinstance(wanted, int):
+            return wanted if wanted == -1 else site.size(wanted)
+        # At run time it may be -1, or a 0 that copies an axis of a tensor which has elements.
+        if never_negative(wanted):
+            length = site.size(wanted)
+            if site.attribute("allowzero") or _vanishes_with(product(x.shape), length):
+                return length
+        return sizes.counted((site.node, axis), site.node.graph)
 
     shape = [size(axis, wanted) for axis, wanted in enumerate(site.items(1))]
     if -1 in shape:
@@ -87,7 +105,9 @@ def _flatten(site: Site) -> Tensor:
 @describes("Squeeze")
 def _squeeze(site: Site) -> Tensor:
     x, axes = site[0], site.integers("axes", 1)
-    if not axes:
+    if axes == [] and not all(isinstance(size, int) and size != 1 for size in x.shape):
+        return Tensor(x.dtype, None)  # onnxruntime squeezes every axis, and the reference none
+    if axes is None:
         if not all(isinstance(size, int) for size in x.shape):
             raise UnknownError  # the rank depends on the input
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
@@ -117,7 +137,7 @@ def _transpose(site: Site) -> Tensor:
 def _expand(site: Site) -> Tensor:
     x = site[0]
     shape = site.broadcast([x.shape, site.sizes(1)])
-    return Tensor(x.dtype, shape, lambda index: x.stretched(index, shape))
+    return Tensor(x.dtype, shape, lambda index: x.broadcast(index, shape))
 
 
 @describes("Tile")
@@ -146,6 +166,15 @@ def _strided(x: Operand, runs: dict[int, tuple[Expr, int, Expr]]) -> Tensor:
     )
 
 
+def _is_disputed(start: Expr, end: Expr, size: Expr) -> bool:
+    """Going backwards, onnxruntime takes the greatest integers as no end at all. And it takes a
+    start before the first element as that element, where the reference gives nothing.
+    """
+    low, high = bounds(end)
+    has_start = start == -1 or never_negative(start) or never_negative(start + size)
+    return not has_start or any(low <= 2**bits - 1 <= high for bits in (31, 63))
+
+
 @describes("Slice")
 def _slice(site: Site) -> Tensor:
     x, starts, ends = site[0], site.items(1), site.items(2)
@@ -160,6 +189,8 @@ def _slice(site: Site) -> Tensor:
     runs = {}
     for axis, start, end, step in zip(map(x.axis, axes), starts, ends, steps, strict=True):
         size = x.shape[axis]
+        if step < 0 and _is_disputed(start, end, size):
+            return site.disputed(x.dtype, x.rank)
         if step > 0:
             first = clamp(start, size, 0, size)
             span = clamp(end, size, 0, size) - first
@@ -192,6 +223,7 @@ def _concat(site: Site) -> Tensor:
         sizes = enumerate(zip(shape, part.shape, strict=True))
         shape = [a if i == axis else site.same(a, b) for i, (a, b) in sizes]
     *starts, shape[axis] = itertools.accumulate((x.shape[axis] for x in parts), initial=0)
+    starts = [site.facts.sizes.unless_empty(start, shape[axis]) for start in starts]
 
     def element(index: Index) -> Expr:
         def piece(part: int) -> Expr:
@@ -211,7 +243,7 @@ def _pad(site: Site) -> Tensor:
         raise UnknownError
     before = [pads[axes.index(axis)] if axis in axes else 0 for axis in range(x.rank)]
     after = [pads[axes.index(axis) + len(axes)] if axis in axes else 0 for axis in range(x.rank)]
-    fill = site[2].broadcast((0,) * site[2].rank) if site.has(2) else 0
+    fill = site[2][(0,) * site[2].rank] if site.has(2) else 0
 
     def element(index: Index) -> Expr:
         inner = [digit - pad for digit, pad in zip(index, before, strict=True)]
@@ -223,26 +255,30 @@ def _pad(site: Site) -> Tensor:
     return Tensor(x.dtype, tuple(map(total, zip(x.shape, before, after, strict=True))), element)
 
 
+def _is_rounded(number: Expr) -> bool:
+    """Runtimes work out lengths in floats of different widths, which agree on plain fractions."""
+    return isinstance(number, int | float) and not (abs(number) < 2**52 and number * 256 % 1 == 0)
+
+
 @describes("Resize")
 def _resize(site: Site) -> Tensor:
     """Nearest-neighbour enlargement by whole factors."""
-    x = site[0]
+    x, scales = site[0], site.items(2) if site.has(2) else ()
+    keeps_aspect = site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
+    if keeps_aspect or any(map(_is_rounded, scales)):
+        return site.disputed(x.dtype, x.rank)
     modes = [
         site.attribute(name) for name in ("coordinate_transformation_mode", "nearest_mode", "axes")
     ]
     if site.attribute("mode", "nearest") != "nearest" or modes != ["asymmetric", "floor", None]:
         raise UnknownError
-    scales = site.items(2) if site.has(2) else ()
     shape = site.sizes(3) if site.has(3) else ()
     factors = scales or tuple(quotient(new, old) for new, old in zip(shape, x.shape, strict=True))
     whole = [
         power for factor in factors for power in (1, 2, 4, 8, 16) if factor == power
     ]  # exact as floats
     enlarged = tuple(size * factor for size, factor in zip(x.shape, whole, strict=True))
-    if (
-        shape not in ((), enlarged)
-        or site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
-    ):
+    if shape not in ((), enlarged):
         raise UnknownError
     return Tensor(x.dtype, enlarged, lambda index: x[list(map(quotient, index, whole))])
 
@@ -272,6 +308,8 @@ def _constant_of_shape(site: Site) -> Tensor:
 @describes("Range")
 def _range(site: Site) -> Tensor:
     (start,), (stop,), (step,) = (site.items(slot) for slot in range(3))
+    if any(map(_is_rounded, (start, stop, step))):
+        return site.disputed(site[0].dtype, 1)
     if not site[0].dtype.is_integer() or not isinstance(step, int):
         raise UnknownError
     span = stop - start if step > 0 else start - stop

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from companionforge_rewrite.analysis.algebra import (
+    accumulated,
     apply,
     maximum,
     minimum,
@@ -28,6 +29,7 @@ from companionforge_rewrite.analysis.terms import Expr, Index, Sum, Var, product
 
 # Integer reductions are written out, which suits the columns of coords and of shapes.
 MAX_UNROLLED = 16
+_INNER = "inner"  # the axis that MatMul sums over, and the only one that does not broadcast
 
 _UNROLLED: dict[str, Callable[[list[Expr]], Expr]] = {
     "ReduceSum": total,
@@ -49,7 +51,10 @@ def _reduced(
     if not isinstance(count, int) or not 0 < count <= MAX_UNROLLED:
         return None
     items = [item(at) for at in itertools.product(*map(range, sizes))]  # type: ignore[arg-type]
-    return wrap(_UNROLLED[op](items), dtype)
+    result = _UNROLLED[op](items)
+    if site.node.op_type in ("ReduceSum", "ReduceProd", "Einsum"):
+        return accumulated(result, dtype, tuple(items))
+    return wrap(result, dtype)
 
 
 def sum_over(axes: Sequence[Expr], body: Expr) -> Expr:
@@ -86,9 +91,9 @@ def _contract(site: Site, labels: Sequence[Sequence[object]], result: Sequence[o
     for x, own in zip(operands, labels, strict=True):
         for label, size in zip(own, x.shape, strict=True):
             seen = sizes.get(label, 1)
-            is_summed = label not in result and 1 not in (seen, size)
-            merged = site.same(seen, size) if is_summed else site.broadcast([(seen,), (size,)])[0]
-            sizes[label] = merged
+            is_exact_match = label == _INNER and label in sizes
+            merge = site.same if is_exact_match else site.facts.sizes.broadcast
+            sizes[label] = merge(seen, size)
     summed = [label for label in sizes if label not in result]
     dtype = operands[0].dtype
 
@@ -96,7 +101,7 @@ def _contract(site: Site, labels: Sequence[Sequence[object]], result: Sequence[o
         def item(at: Index) -> Expr:
             digits = dict(zip([*result, *summed], [*index, *at], strict=True))
             factors = (
-                x.broadcast([digits[label] for label in own])
+                x.broadcast([digits[label] for label in own], [sizes[label] for label in own])
                 for x, own in zip(operands, labels, strict=True)
             )
             return functools.reduce(functools.partial(_times, dtype), factors)
@@ -112,7 +117,7 @@ def _matmul(site: Site) -> Tensor:
     rows, columns = ["row"] * (left > 1), ["column"] * (right > 1)
     return _contract(
         site,
-        [[*range(2 - left, 0), *rows, "inner"], [*range(2 - right, 0), "inner", *columns]],
+        [[*range(2 - left, 0), *rows, _INNER], [*range(2 - right, 0), _INNER, *columns]],
         [*range(2 - max(left, right), 0), *rows, *columns],
     )
 

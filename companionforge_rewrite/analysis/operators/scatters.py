@@ -9,7 +9,6 @@ from companionforge_rewrite.analysis.algebra import (
     apply,
     flatten,
     kept,
-    position,
     quotient,
     remainder,
     unflatten,
@@ -34,13 +33,11 @@ from companionforge_rewrite.analysis.terms import (
     Index,
     Kept,
     Load,
-    Maximum,
     Rank,
     Row,
     Selection,
     Sum,
     Table,
-    Term,
     Unsorted,
     Var,
     find,
@@ -171,13 +168,6 @@ def _solver(site: Site, axes: Index, destination: Index, reduces: bool) -> _Solv
     return landing
 
 
-def _paired(site: Site, indices: Expr, updates: Expr) -> Expr:
-    """The length of an axis of both. Exporters broadcast the updates, but give one per index."""
-    if isinstance(updates, Maximum) and isinstance(updates.second, Term):
-        return _paired(site, _paired(site, indices, updates.first), updates.second)
-    return site.same(indices, updates)
-
-
 def _scatter(site: Site, extents: Index, destination: Callable[[Index], Index]) -> Tensor:
     """`extents` is the shape of the updates, and `destination` says where each one goes."""
     x, updates, reduction = site[0], site[2], site.attribute("reduction", "none")
@@ -212,11 +202,11 @@ def _scatter_nd(site: Site) -> Tensor:
     if not isinstance(depth, int):
         raise UnknownError
     wanted = (*leading, *x.shape[depth:])
-    extents = tuple(_paired(site, a, b) for a, b in zip(wanted, site[2].shape, strict=True))
+    extents = tuple(site.same(a, b) for a, b in zip(wanted, site[2].shape, strict=True))
 
     def destination(axes: Index) -> Index:
         outer, inner = axes[: len(leading)], axes[len(leading) :]
-        return (*(position(indices[(*outer, d)], x.shape[d]) for d in range(depth)), *inner)
+        return (*(x.position(indices[(*outer, d)], d) for d in range(depth)), *inner)
 
     return _scatter(site, extents, destination)
 
@@ -225,7 +215,7 @@ def _scatter_nd(site: Site) -> Tensor:
 def _scatter_elements(site: Site) -> Tensor:
     x, indices = site[0], site[1]
     axis = x.axis(site.attribute("axis", 0))
-    extents = tuple(_paired(site, a, b) for a, b in zip(indices.shape, site[2].shape, strict=True))
+    extents = tuple(site.same(a, b) for a, b in zip(indices.shape, site[2].shape, strict=True))
     return _scatter(
-        site, extents, lambda i: (*i[:axis], position(indices[i], x.shape[axis]), *i[axis + 1 :])
+        site, extents, lambda i: (*i[:axis], x.position(indices[i], axis), *i[axis + 1 :])
     )

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from companionforge_rewrite.analysis.algebra import minimum, variable
+from companionforge_rewrite.analysis import selections
+from companionforge_rewrite.analysis.algebra import minimum, position, variable
 from companionforge_rewrite.analysis.terms import Expr, Index, Var
 from companionforge_rewrite.analysis.transform import load
 
@@ -60,7 +61,7 @@ class Operand:
     """An input of known dtype and rank. Subscripting it gives an element."""
 
     def __init__(self, site: Site, slot: int) -> None:
-        self._node, self._slot = site.node, slot
+        self._node, self._slot, self._sizes = site.node, slot, site.facts.sizes
         dtype, shape = self.value.dtype, site.facts.shape(self.value)
         if dtype is None or shape is None:
             raise UnknownError
@@ -76,25 +77,23 @@ class Operand:
     def __getitem__(self, index: Sequence[Expr]) -> Expr:
         return load(self.value, tuple(index))
 
-    def broadcast(self, index: Sequence[Expr]) -> Expr:
-        """The element that broadcasting brings to `index`."""
-        own = zip(index[len(index) - self.rank :], self.shape, strict=True)
-        return self[[0 if size == 1 else digit for digit, size in own]]
+    def broadcast(self, index: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+        """The element that broadcasting to `shape` brings to `index`."""
 
-    def stretched(self, index: Sequence[Expr], shape: Index) -> Expr:
-        """As `broadcast`, and right even if an axis that varies meets a fixed one with length 1."""
-        own = zip(
-            index[len(index) - self.rank :],
-            self.shape,
-            shape[len(shape) - self.rank :],
-            strict=True,
-        )
-        return self.broadcast(
-            [
-                minimum(i, size - 1) if isinstance(full, int) and size != full else i
-                for i, size, full in own
-            ]
-        )
+        def digit(at: Expr, size: Expr, full: Expr) -> Expr:
+            if size == 1 or size == full:
+                return 0 if size == 1 else at
+            size, full = self._sizes.resolve(size), self._sizes.resolve(full)
+            size = self._sizes.unless_empty(size, full)
+            return 0 if size == 1 else at if size == full else minimum(at, size - 1)
+
+        lead = len(shape) - self.rank
+        return self[list(map(digit, index[lead:], self.shape, shape[lead:]))]
+
+    def position(self, index: Expr, axis: int) -> Expr:
+        """The place along an axis that an index, which may be negative, stands for."""
+        size = self.shape[axis]
+        return position(index, self._sizes.unless_empty(size, size))
 
     def axis(self, axis: int) -> int:
         return range(self.rank)[axis]
@@ -136,7 +135,17 @@ class Site:
         return None if found is None else list(found)  # type: ignore[arg-type]
 
     def sizes(self, slot: int) -> Index:
-        return tuple(map(self.facts.sizes.of, self.items(slot)))
+        return tuple(map(self.size, self.items(slot)))
+
+    def size(self, length: Expr) -> Expr:
+        """The size of an axis whose length the graph computes."""
+        count = selections.count_summed_by(self.facts, length)
+        return self.facts.sizes.of(length) if count is None else count
+
+    def disputed(self, dtype: ir.DataType, rank: int) -> Tensor:
+        """A result on whose very shape onnxruntime and onnx's reference may differ."""
+        sizes = (self.facts.sizes.counted((self.node, a), self.node.graph) for a in range(rank))
+        return Tensor(dtype, tuple(sizes))
 
     def variable(self, name: object, extent: Expr) -> Expr:
         """A variable that no other node's formula uses."""

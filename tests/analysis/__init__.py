@@ -1,0 +1,1 @@
+"""Tests of the analysis, and the random nodes that they draw."""

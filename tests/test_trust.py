@@ -1,0 +1,252 @@
+"""A fused model gives the original's result, or refuses, whatever the original declares."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import spellings as s
+from building import (
+    BOOL,
+    FLOAT,
+    INDEX_OPS,
+    INT32,
+    INT64,
+    Graph,
+    assert_same_outputs,
+    forms,
+    fuse,
+    op_types,
+    voxels,
+)
+from onnx_ir.passes.common import NameFixPass
+
+import companionforge_rewrite as cf
+from companionforge_rewrite import assertions
+from companionforge_rewrite.errors import ContractError, InputError
+
+FEED = voxels()
+NO_ROWS = voxels(count=0)
+
+
+def conv(g, feats, coords, table=None):
+    rows = s.masked_rows(g, feats, table or s.checked_table(g, coords))
+    return s.one_product(g, rows, out=4)
+
+
+def attention(g, feats, coords):
+    return s.attend(g, feats, lambda scores: g.Where(s.same_window(g, coords), scores, -np.inf))
+
+
+def with_other(*counts):
+    return [FEED | {"other": voxels(1, count)["feats"]} for count in counts]
+
+
+def checks(model):
+    nodes = ir.from_proto(model).graph.all_nodes()
+    return [node.name for node in nodes if "requires that" in (node.name or "")]
+
+
+def test_features_and_coords_need_no_check_of_their_own():
+    fused, _ = fuse(s.conv_model(), [FEED, NO_ROWS])
+    assert op_types(fused) == ["SparseConv3D"]
+    with pytest.raises(ContractError, match="rows"):
+        cf.create_session(fused).run(None, FEED | {"coords": FEED["coords"][1:]})
+
+
+@pytest.mark.parametrize("layer", [conv, attention])
+@pytest.mark.parametrize("name", ["n", "batch"])
+def test_a_row_of_conditioning_broadcasts(layer, name):
+    g, feats, coords = s.start()
+    other = g.input("other", FLOAT, [name, 4])
+    fused, report = fuse(g.model(layer(g, g.Add(feats, other), coords)), with_other(1, 150))
+    assert len(report.layers) == 1
+    if (layer, name) != (attention, "batch"):
+        assert (forms(report), checks(fused)) == (["coordinate"], [])
+
+
+def test_a_row_that_broadcasts_is_no_residual():
+    g, feats, coords = s.start()
+    hidden = g.Add(conv(g, feats, coords), g.input("other", FLOAT, ["n", 4]))
+    fused, _ = fuse(g.model(g.Add(conv(g, hidden, coords), feats)), with_other(1, 150))
+    assert op_types(fused) == ["SparseConv3D", "Add", "SparseConv3D"]
+
+
+def two_clouds(name):
+    g, feats, coords = s.start()
+    second = g.input("feats2", FLOAT, [name, 4]), g.input("coords2", INT32, [name, 4])
+    table = s.checked_table(g, second[1])
+    scaled = g.Div(conv(g, *second, table), g.Cast(g.rows(table), to=FLOAT))
+    return g.model(g.Concat(conv(g, feats, coords), scaled, axis=0))
+
+
+def test_two_clouds_may_share_a_name():
+    fused, report = fuse(two_clouds("n"), [])
+    assert (forms(report), checks(fused)) == (["coordinate"] * 2, [])
+    feeds = [
+        first | {f"{name}2": array for name, array in other.items()}
+        for first, other in ((FEED, voxels(1, 40)), (NO_ROWS, FEED), (FEED, NO_ROWS))
+    ]
+    # onnxruntime would reuse the first cloud's buffers in the original, and fail.
+    assert_same_outputs(two_clouds("m"), fused, feeds)
+
+
+def test_a_table_may_have_other_rows_than_the_features():
+    g, feats, _ = s.start()
+    model = g.model(conv(g, feats, None, g.input("table", INT64, ["n", 27])))
+    table = np.random.default_rng(0).integers(-1, 150, (7, 27))
+    fused, _ = fuse(model, [FEED | {"table": table}])
+    assert op_types(fused) == ["SparseConv3D"]
+
+
+def test_a_key_with_no_row_of_features_is_refused():
+    g, feats, coords = s.start(rows=("n", "m"))
+    padded = g.Concat(feats, np.zeros((1, 4), "f"), axis=0)
+    model = g.model(s.one_product(g, g.Gather(padded, s.checked_table(g, coords))))
+    fused, _ = fuse(model, [FEED, FEED | {"coords": FEED["coords"][:99]}])
+    with pytest.raises(ContractError, match="rows"):
+        cf.create_session(fused).run(None, FEED | {"feats": FEED["feats"][:-1]})
+
+
+def test_what_only_a_dropped_node_required_is_still_required():
+    g, feats, coords = s.start()
+    other = g.input("other", FLOAT, ["m", 4])
+    keys = s.linear_key(g, g.Add(g.Cast(coords, to=INT64), [0, 1, 1, 1]), (2, 8, 8, 8))
+    grid = g.ScatterElements(np.full(1024, -1), keys, g.Range(0, g.rows(other), 1))
+    table = g.Gather(grid, g.Add(g.Unsqueeze(keys, [1]), s.offsets() @ s.strides_of((2, 8, 8, 8))))
+    model = g.model(conv(g, feats, coords, table))
+    fused, _ = fuse(model, with_other(150))
+    with pytest.raises(InputError, match="'other'"):
+        cf.create_session(fused).run(None, with_other(3)[0])
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+def test_sizes_are_right_with_no_rows(opset):
+    g, feats, coords = s.start(opset=opset)
+    table = g.Gather(g.Range(0, g.Mul(g.rows(coords), 27), 1), s.padded_table(g, coords))
+    table = g.Mod(table, g.Max(g.rows(feats), 1))
+    first, rest = g.Slice(table, [0], [1]), g.Slice(table, [1], [2**62])
+    both = g.Add(g.Slice(table, [0], [1]), g.Slice(table, [0], [2]))
+    sizes = g.Concat(*map(g.Shape, (first, rest, both)), axis=0)
+    _, report = fuse(g.model(conv(g, feats, coords, table), sizes), [FEED, NO_ROWS, voxels(0, 1)])
+    assert report.layers
+
+
+def test_shapes_of_tensors_that_are_gone_are_right_with_no_rows():
+    g, feats, coords = s.start()
+    table = s.checked_table(g, coords)
+    first, rest = g.Slice(table, [0], [1]), g.Slice(table, [1], [2**62])
+    stretched = g.Add(g.Gather(table, [0], axis=1), g.input("other", INT64, ["m", 1]))
+    sizes = g.Concat(*map(g.Shape, (first, rest, stretched)), axis=0)
+    feeds = [
+        feed | {"other": np.zeros((count, 1), int)}
+        for feed, count in ((FEED, 1), (NO_ROWS, 1), (voxels(0, 1), 0), (voxels(0, 1), 5))
+    ]
+    fused, _ = fuse(g.model(conv(g, feats, coords, table), sizes), feeds)
+    assert INDEX_OPS.isdisjoint(op_types(fused))
+
+
+def test_a_guard_for_no_rows_keeps_both_paths():
+    g, feats, coords = s.start()
+    out, then, otherwise = conv(g, feats, coords), Graph(), Graph()
+    fallback = g.Concat(feats, np.ones((1, 4), "f"), axis=0)
+    branches = {
+        "then_branch": then.returning(then.Identity(fallback)),
+        "else_branch": otherwise.returning(otherwise.Identity(out)),
+    }
+    fuse(g.model(g.If(g.Equal(g.rows(feats), 0), **branches)), [FEED, NO_ROWS])
+
+
+def test_one_update_may_be_scattered_to_many_places():
+    g, feats, _ = s.start()
+    groups = g.Expand(g.input("groups", INT64, ["m", 1]), [1, 4])
+    updates = g.Expand(feats, g.Shape(groups))
+    total = g.ScatterElements(np.zeros((3, 4), "f"), groups, updates, reduction="add")
+    feeds = [voxels(0, n) | {"groups": np.arange(9).reshape(9, 1) % 3} for n in (1, 9)]
+    _, report = fuse(g.model(total, g.Shape(feats)), feeds)
+    assert report.layers
+
+
+def after_an_unknown_op(declared):
+    g, feats, coords = s.start()
+    hidden = g.CDist(feats, g.weight(4, 4), metric="sqeuclidean", domain="com.microsoft")
+    hidden.type, hidden.shape = ir.TensorType(FLOAT), ir.Shape(declared)
+    g.graph.opset_imports["com.microsoft"] = 1
+    table = s.checked_table(g, coords)
+    count = g.rows(g.Gather(hidden, g.Max(table, 0), axis=0))
+    return g.model(conv(g, hidden, coords, table), count)
+
+
+@pytest.mark.parametrize("rows", ["n", "stale", 150])
+def test_declared_rows_of_an_unknown_op_may_be_stale(rows):
+    fused, report = fuse(after_an_unknown_op([rows, 4]), [FEED, voxels(0, 20)])
+    assert forms(report) == ["coordinate"]
+    assert [name.split(" has ")[1] for name in sorted(checks(fused))] == [
+        "rank 2, as it declares.",
+        "length 4, as it declares.",
+    ]
+
+
+def loop(g, start, step, declared):
+    body = Graph()
+    _, going = body.input("turn", INT64, []), body.input("going", BOOL, [])
+    result = step(body, body.input("carried", FLOAT, declared))
+    return g.Loop(3, True, start, body=body.returning(body.Identity(going), result))
+
+
+def test_a_loop_that_keeps_its_shapes_needs_no_check():
+    g, feats, coords = s.start()
+    out = loop(g, feats, lambda body, x: conv(body, x, coords), ["n", 4])
+    fused, report = fuse(g.model(conv(g, out, coords)), [FEED])
+    assert forms(report) == ["coordinate"] * 2
+    assert not checks(fused)
+
+
+def test_a_loop_may_outgrow_the_name_that_it_declares():
+    def grow(body, x):
+        table = s.checked_table(body, coords)
+        count = body.Cast(body.rows(body.Add(body.Neg(x), body.Gather(x, [0]))), to=FLOAT)
+        return body.Concat(body.Div(conv(body, x, coords, table), count), x, axis=0)
+
+    g, feats, coords = s.start()
+    out = g.Reshape(loop(g, feats, grow, ["n", 4]), [-1, 4])
+    _, report = fuse(g.model(out), [FEED])
+    assert forms(report) == ["coordinate"]
+
+
+def test_an_overflowing_row_times_taps_is_refused():
+    g, feats, _ = s.start()
+    table = g.input("table", INT32, ["m", 8])
+    products = g.Reshape(g.MatMul(feats, g.weight(4, 8 * 5)), [-1, 8, 5])
+    products = g.Reshape(g.Concat(products, np.zeros((1, 8, 5), "f"), axis=0), [-1, 5])
+    picks = g.Add(g.Mul(table, np.int32(8)), np.arange(8, dtype=np.int32))
+    model = g.model(g.ReduceSum(g.Gather(products, picks), [1], keepdims=0))
+    rows = np.random.default_rng(0).integers(-1, 150, (9, 8), np.int32)
+    fused, report = fuse(model, [FEED | {"table": rows}])
+    assert report.layers
+    for turn in (2**29, -(2**29)):
+        with pytest.raises(InputError):
+            cf.create_session(fused).run(None, FEED | {"table": rows + turn})
+
+
+@pytest.mark.parametrize("shape", [[-1, 4], [-1]])
+def test_an_assertion_survives_and_blocks_nothing(shape):
+    g, feats, coords = s.start()
+    table = s.checked_table(g, coords)
+    out = g.Relu(g.Add(conv(g, feats, coords, table), feats))
+    g.returning(g.Reshape(g.Identity(out), shape))
+    batch = g.Gather(coords, 0, axis=1)
+    conditions = {
+        "there are many": g.Greater(g.rows(table), 9),
+        "the batch is 0 or 1": g.Less(g.Cast(g.ReduceMax(batch, keepdims=0), to=INT64), 2),
+        "each has features": g.Equal(g.rows(table), g.rows(feats)),
+    }
+    assertions.require(g.graph, conditions)
+    model = NameFixPass()(ir.Model(g.graph, ir_version=10)).model
+    model.graph.outputs[0].type = ir.TensorType(FLOAT)
+    model.graph.outputs[0].shape = ir.Shape([None] * len(shape))
+    fused, report = fuse(onnx.shape_inference.infer_shapes(ir.to_proto(model)), [FEED])
+    assert forms(report) == ["coordinate"]
+    assert {"Relu", *INDEX_OPS}.isdisjoint(op_types(fused))
+    assert len(checks(fused)) == len(conditions)
+    with pytest.raises(InputError, match="there are many"):
+        cf.create_session(fused).run(None, voxels(0, 5))
