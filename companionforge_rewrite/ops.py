@@ -99,6 +99,10 @@ def sparse_conv3d(
     padding: Ints | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
+    least: Ints | None = None,
+    key_digits: Ints | None = None,
+    checked_columns: Ints | None = None,
+    clamp_queries: int | None = None,
     reads: Literal["parents", "children"] | None = None,
     factor: Ints | None = None,
     children: Ints | None = None,
@@ -118,7 +122,8 @@ def sparse_conv3d(
     - `sources`, `taps`, `targets` and `out_rows`, lists of pairs;
     - `keys`, `queries` and `steps`, with `grid`, `outside` and `max_rows`;
     - `keys`, a query for each tap and `wanted`, with `max_rows`;
-    - `coords`, with `batch_column`, `dilation`, `padding`, `lower` and `upper`;
+    - `coords`, with `batch_column`, `dilation`, `padding`, `lower` and `upper`, and with `least`
+      and the attributes that go with it for voxels below the grid;
     - those and `fine_coords` and `stride`, for an inverse convolution;
     - those and `reads`, with `factor` and `children`, after a subdivision.
 
@@ -145,6 +150,10 @@ def strided_conv3d(
     batch_limits: Ints | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
+    least: Ints | None = None,
+    key_digits: Ints | None = None,
+    checked_columns: Ints | None = None,
+    clamp_queries: int | None = None,
     repeats: Repeats | None = None,
     activation: Activation | None = None,
     slope: float | None = None,
@@ -240,6 +249,10 @@ def sparse_upsample(
     orphans: Literal["zero", "first", "last"] | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
+    least: Ints | None = None,
+    key_digits: Ints | None = None,
+    checked_columns: Ints | None = None,
+    clamp_queries: int | None = None,
     repeats: Repeats | None = None,
     name: str | None = None,
 ) -> ir.Value:
@@ -276,6 +289,10 @@ def dual_grid_mesh(
     batch_column: int | None = None,
     lower: Ints | None = None,
     upper: Ints | None = None,
+    least: Ints | None = None,
+    key_digits: Ints | None = None,
+    checked_columns: Ints | None = None,
+    clamp_queries: int | None = None,
     repeats: Repeats | None = None,
     own_taps: Ints | None = None,
     splits: Ints | None = None,

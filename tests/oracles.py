@@ -74,7 +74,7 @@ def offset_neighbours(coords, offsets, batch_column=0):
 
 
 def coordinate_neighbours(coords, kernel, batch_column=0, dilation=(1, 1, 1), padding=None):
-    return offset_neighbours(coords, _tap_offsets(kernel, dilation, padding), batch_column)
+    return offset_neighbours(coords, tap_offsets(kernel, dilation, padding), batch_column)
 
 
 def windows(coords, window, shift=(0, 0, 0), batch_column=0):
@@ -113,7 +113,7 @@ def _row(item, position, batch_column):
     return tuple(row)
 
 
-def _tap_offsets(kernel, dilation, padding):
+def tap_offsets(kernel, dilation, padding):
     if padding is None:
         padding = [k // 2 * d for k, d in zip(kernel, dilation, strict=True)]
     taps = itertools.product(*map(range, kernel))
@@ -129,7 +129,7 @@ def _sites_reaching(coords, kernel, stride, batch_column=0, dilation=(1, 1, 1), 
         )
         return None if any(remainders) else (item, position)
 
-    offsets = _tap_offsets(kernel, dilation, padding)
+    offsets = tap_offsets(kernel, dilation, padding)
     return [[site(*voxel, offset) for offset in offsets] for voxel in _voxels(coords, batch_column)]
 
 

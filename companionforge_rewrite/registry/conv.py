@@ -28,6 +28,7 @@ from companionforge_rewrite.registry.spec import (
     Sizes,
     switch,
 )
+from companionforge_rewrite.registry.strays import with_strays
 from companionforge_rewrite.registry.strides import (
     GEOMETRY,
     OUT_SHAPE,
@@ -253,9 +254,9 @@ SPARSE_CONV3D = Op(
             _PAIRS,
             _with_residual(_with_table(with_own_taps(_KEYED))),
             _with_residual(_with_table(_SEARCHED)),
-            _with_residual(_with_table(with_own_taps(_COORDINATE))),
-            _with_residual(with_own_taps(_SUBDIVIDED)),
-            _STRIDED,
+            _with_residual(_with_table(with_own_taps(with_strays(_COORDINATE)))),
+            _with_residual(with_own_taps(with_strays(_SUBDIVIDED))),
+            with_strays(_STRIDED),
             _with_residual(_with_table(_INVERSE)),
         )
     ),

@@ -23,6 +23,7 @@ from companionforge_rewrite.registry.spec import (
     Sizes,
     size_of,
 )
+from companionforge_rewrite.registry.strays import with_strays
 
 RING = 4  # the voxels round an edge
 
@@ -218,7 +219,7 @@ MESH_TOPOLOGY_EXTRACT = Op(
     forms=(
         _DUAL_INDEXED,
         with_own_taps(_DUAL_KEYED),
-        with_own_taps(_DUAL_COORDINATE),
+        with_own_taps(with_strays(_DUAL_COORDINATE)),
         _CASE_TABLE,
         _DUAL_MARCHING,
     ),

@@ -20,7 +20,7 @@ ONE_ROW = ("first", "last", "equal")
 _OWN_TAPS = Attribute(
     "own_taps",
     ir.AttributeType.INTS,
-    "The taps that read the output's own row if any voxel or key is repeated.",
+    "The taps that read the output's own row if any is repeated, or lies below `lower`.",
     minimum=0,
 )
 

@@ -23,6 +23,7 @@ from companionforge_rewrite.registry.spec import (
     Operand,
     size_of,
 )
+from companionforge_rewrite.registry.strays import with_strays
 from companionforge_rewrite.registry.strides import (
     OUT_SHAPE,
     SITE_COUNT,
@@ -127,26 +128,28 @@ SPARSE_UPSAMPLE = Op(
             (_OUTPUT,),
             (),
         ),
-        Form(
-            "coordinate",
-            "The parent is the voxel of `coords` at `floor(position / factor)` in the same batch "
-            "item.",
-            (_FEATURES, COORDS, FINE_COORDS),
-            (_OUTPUT,),
-            (
-                BATCH_COLUMN,
-                FACTOR,
-                Attribute(
-                    "orphans",
-                    ir.AttributeType.STRING,
-                    "What a voxel with no parent gets: `zero`s, the `first` row or the `last`.",
-                    default="zero",
-                    choices=("zero", "first", "last"),
+        with_strays(
+            Form(
+                "coordinate",
+                "The parent is the voxel of `coords` at `floor(position / factor)` in the same "
+                "batch item.",
+                (_FEATURES, COORDS, FINE_COORDS),
+                (_OUTPUT,),
+                (
+                    BATCH_COLUMN,
+                    FACTOR,
+                    Attribute(
+                        "orphans",
+                        ir.AttributeType.STRING,
+                        "What a voxel with no parent gets: `zero`s, the `first` row or the `last`.",
+                        default="zero",
+                        choices=("zero", "first", "last"),
+                    ),
+                    *limits("`coords` and of the parents looked for"),
+                    repeats(*ONE_ROW),
                 ),
-                *limits("`coords` and of the parents looked for"),
-                repeats(*ONE_ROW),
-            ),
-            (check_columns, check_limits),
+                (check_columns, check_limits),
+            )
         ),
     ),
 )

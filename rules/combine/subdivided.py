@@ -71,6 +71,8 @@ def pointwise(op: Any, out: ir.Value) -> ir.Value | None:
     if made is None or kernel != (1, 1, 1) or any(conv.attributes["padding"] or ()):
         return None
     lower, upper, copies = conv.attributes["lower"], conv.attributes["upper"], made.node.outputs[0]
+    if conv.attributes["least"] is not None:  # its key is that of the children
+        return None
     if lower is None or conv.form != "coordinate" or "residual" in conv.inputs:
         return None
     if conv.inputs["features"] is not copies or not is_only_for(copies, conv.node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from ..lookup.grid import limits
 from ..lookup.keys import key_arguments, searches_of
 from ..lookup.offsets import grid_and_probes, prove_offsets, taps_of
 from ..lookup.probes import repeats_in
+from ..lookup.strays import strays_of_taps
 from ..lookup.strides import striding_of
 from .fusing import by_tap, checked_neighbours, rows_with_keys, tap_sum_pattern
 from .kernel import Kernel, kernel_weight
@@ -51,6 +53,7 @@ def coordinate(
         coords=coords,
         **kernel.attributes,
         **limits(proof.box),
+        **proof.strays,
         repeats=repeats_in(facts, proof.table, runs),
         own_taps=[kernel.order.index(tap) for tap in proof.own_taps] or None,
     )
@@ -70,15 +73,17 @@ def strided(
     striding = striding_of(facts, unique)
     grid, traced = grid_and_probes(facts, row, runs, striding.coords)
     sites = striding.sites(grid.box, row)
-    offsets = [grid.offset(sites, *tap) for tap in taps_of(runs, traced)]
+    taps = taps_of(runs, traced)
+    offsets = [grid.offset(sites, *tap) for tap in taps]
     if set(offsets) != set(striding.offsets):
         raise MatchFailureError("the sites are made by other taps than those that are summed")
+    lookup = limits(grid.box) | {"repeats": repeats_in(facts, grid.table, runs)}
+    sites_of = functools.partial(striding.sites, row=row)
+    if strays := strays_of_taps(grid, sites_of, [*zip(taps, offsets, strict=True)]):
+        sites, lookup = sites_of(strays.box), lookup | strays.attributes
     glue = Glue(facts, features)
     layer = rows_with_keys(glue, features, grid.table), weight, bias
-    repeats = repeats_in(facts, grid.table, runs)
-    return fuse_strided(
-        glue, layer, striding, offsets, sites, row, repeats=repeats, **limits(grid.box)
-    )
+    return fuse_strided(glue, layer, striding, offsets, sites, row, **lookup)
 
 
 @rule("conv.keyed", Stage.FUSE, tap_sum_pattern)

@@ -22,6 +22,7 @@ from companionforge_rewrite.analysis.algebra import unwrap, variable
 from companionforge_rewrite.analysis.logic import conjuncts
 from companionforge_rewrite.analysis.terms import Expr, Index
 from companionforge_rewrite.analysis.transform import assume, substitute, substitution
+from companionforge_rewrite.registry import INT32_RANGE
 
 from .coords import NotCoordsError, columns_of
 
@@ -132,7 +133,29 @@ class Grid:
         if not all(box):
             raise NotCoordsError("the key's strides leave no room for a grid")
         self.box = box
-        self.voxels = Sites(box, lambda voxel: dict(zip(self._columns, voxel, strict=True)))
+        self.voxels = self.voxels_in(box)
+
+    def voxels_in(self, box: Box) -> Sites:
+        return Sites(box, lambda voxel: dict(zip(self._columns, voxel, strict=True)))
+
+    def key_digits(self) -> list[int] | None:
+        """The attribute that records the key, unless it needs more than constants of 32 bits."""
+        numbers = []
+        for digit in self._digits:
+            if digit.size is None and (self.table.grid or len(self._digits) > 1):
+                return None
+            strides = [dict(digit.strides).get(column, 0) for column in range(len(self.box))]
+            numbers += [*strides, digit.constant, digit.size or 0]
+        return numbers if all(number in INT32_RANGE for number in numbers) else None
+
+    def wraps_first(self, *exprs: Expr) -> bool:
+        """Whether these and the keys take each column only as a place along an axis of the box."""
+        spans = zip(self._columns, self.box, strict=True)
+        places = {
+            t.Position(element, len(span)): t.Var("place", len(span)) for element, span in spans
+        }
+        rest = t.find(t.Load, *map(substitution(places), (*exprs, *self._keys)))
+        return not any(span.start for span in self.box) and set(rest).isdisjoint(self._columns)
 
     def exclude_failures(self, present: Expr) -> None:
         """Leave out of the box the voxels for which an unchecked tap makes the original raise."""
@@ -155,23 +178,30 @@ class Grid:
         inside = sites.reaching(self.box, offset)
         if self.table.grid is None and all(len(digit.strides) == 1 for digit in self._digits):
             inside = sites.box  # whole coords are compared, so there is no outside
-        site = any_voxel(inside)
-        found = t.Found(self.table, self.key(sites.reached(site, offset)))
+        self.prove(sites, (present, row), offset, inside, self.box, self.key)
+        return offset
+
+    def prove(
+        self,
+        sites: Sites,
+        tap: Index,
+        offset: Sequence[int],
+        inside: Box,
+        box: Box,
+        query: Callable[[Index], Index],
+    ) -> None:
+        """A tap finds its voxel's `query` from the sites `inside`, and else no voxel of `box`."""
+        (present, row), site = tap, any_voxel(inside)
+        found = t.Found(self.table, query(sites.reached(site, offset)))
         if not all(inside) or sites.at(present, site) != found:
             raise MatchFailureError(f"the tap at {offset} may miss a voxel that is in the grid")
         if assume([found], sites.at(row, site)) != t.Row(self.table, found.query):
             raise MatchFailureError(f"the tap at {offset} may read another row than it found")
-        for column, (span, within) in enumerate(zip(sites.box, inside, strict=True)):
-            for edge in filter(
-                None, (range(span.start, within.start), range(within.stop, span.stop))
-            ):
-                # The sites that are outside along a later column come up with that column.
-                slab = any_voxel((*sites.box[:column], edge, *inside[column + 1 :]))
-                if not self._finds_nothing(sites.at(present, slab)):
-                    raise MatchFailureError(
-                        f"the tap at {offset} may leave the grid and land on another voxel's key"
-                    )
-        return offset
+        for slab in slabs(sites.box, inside):
+            if not self._finds_nothing(sites.at(present, any_voxel(slab)), box):
+                raise MatchFailureError(
+                    f"the tap at {offset} may leave the grid and land on another voxel's key"
+                )
 
     def _guess(self, sites: Sites, present: Expr) -> tuple[int, ...]:
         """Read the offset off one site whose neighbour is in the grid."""
@@ -190,9 +220,9 @@ class Grid:
                     )
         raise MatchFailureError("a tap depends on more than the coords of its row")
 
-    def _finds_nothing(self, present: Expr) -> bool:
+    def _finds_nothing(self, present: Expr, box: Box) -> bool:
         """Whether a condition is false, or needs a key that no voxel of the box has."""
-        keys = [t.bounds(key) for key in self.key(any_voxel(self.box))]
+        keys = [t.bounds(key) for key in self.key(any_voxel(box))]
         return present == 0 or any(
             t.bounds(query)[1] < least or t.bounds(query)[0] > most
             for part in conjuncts(present)
@@ -208,6 +238,17 @@ def limits(box: Box) -> dict[str, Any]:
 
 def overlap(first: range, second: range) -> range:
     return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def slabs(outer: Box, inner: Box) -> Iterator[Box]:
+    """Boxes that make up what is in `outer` and not in `inner`."""
+    for column, (span, within) in enumerate(zip(outer, inner, strict=True)):
+        # A negative index counts from the end, so it is a case of its own.
+        zero = min(max(span.start, 0), within.start)
+        edges = range(span.start, zero), range(zero, within.start), range(within.stop, span.stop)
+        for edge in filter(None, edges):
+            # The voxels that are outside along a later column come up with that column.
+            yield (*outer[:column], edge, *inner[column + 1 :])
 
 
 def any_voxel(box: Box) -> Index:

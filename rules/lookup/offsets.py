@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
@@ -16,6 +17,7 @@ from companionforge_rewrite.analysis.terms import Index
 from .cells import spatial
 from .grid import Box, Grid
 from .probes import Probes, trace_probes
+from .strays import stray_attributes
 
 Offset = tuple[int, ...]
 
@@ -27,6 +29,7 @@ class Neighbourhood:
     box: Box
     offsets: list[Offset]
     own_taps: list[int]  # those that read the row itself, with no lookup
+    strays: dict[str, Any]  # the attributes for voxels below the box
 
 
 def grid_and_probes(
@@ -51,12 +54,15 @@ def prove_offsets(
         raise MatchFailureError("the output rows are not the voxels that are searched", coords)
     grid, traced = grid_and_probes(facts, row, runs, coords)
 
-    def prove() -> tuple[Box, list[Offset], list[int]]:
+    def prove() -> tuple[Box, list[Offset], list[int], dict[str, Any]]:
         taps = taps_of(runs, traced)
         for present, _ in taps if always_run else ():
             grid.exclude_failures(present)
         own_taps = [number for number, tap in enumerate(taps) if tap == (1, row)]
-        return grid.box, [grid.offset(grid.voxels, *tap) for tap in taps], own_taps
+        offsets = [grid.offset(grid.voxels, *tap) for tap in taps]
+        looked_up = [pair for pair in zip(taps, offsets, strict=True) if pair[0] != (1, row)]
+        strays = stray_attributes(grid, looked_up)
+        return grid.box, offsets, own_taps, strays
 
     claim = outline(grid.premises, [run.tap for run in runs], traced, always_run)
     return Neighbourhood(coords, grid.table, *facts.remember_outcome(claim, prove))

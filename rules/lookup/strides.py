@@ -157,8 +157,9 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
     place = tap * rows + row if is_tap_major else row * taps + tap
     keep = facts.trace(substitute(selection.mask, {selection.place: place}), coords)
     key = substitute(key, {entry: place})
-    near = placed(keep), placed(key)
-    by_tap = [_axes(*map(substitution({tap: k}), near), values) for k in range(taps)]
+    near_keep, near_key = placed(keep), placed(key)
+    at_taps = [substitution({tap: k}) for k in range(taps)]
+    by_tap = [_axes(at(near_keep), at(near_key), values) for at in at_taps]
     first, start = by_tap[0]
     shared = {
         (*((a.stride, a.sites, a.size, a.key_stride) for a in axes), start)
@@ -175,8 +176,9 @@ def _read(facts: Facts, unique: ir.Node, element: t.Load, coords: ir.Value) -> S
             items = _items(substitute(keep, others), substitute(key, others), element, axis, whole)
             continue
         tests = all_(test for test in conjuncts(keep) if element in t.find(t.Load, test))
-        by_tap_tests = {substitute(tests, {tap: k}) for k in range(taps)}
-        if not all(fails_beyond(test, element, SPAN, whole) for test in by_tap_tests):
+        if not all(
+            fails_beyond(test, element, SPAN, whole) for test in {at(tests) for at in at_taps}
+        ):
             raise MatchFailureError("a voxel far outside the grid may reach a site")
     return Striding(
         unique,

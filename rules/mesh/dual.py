@@ -50,7 +50,16 @@ def coordinate(op: Any, out: ir.Value, flags: ir.Value) -> ir.Value:
         "repeats": repeats_in(facts, proof.table, _probes(quads)),
         "own_taps": proof.own_taps or None,
     }
-    return _fuse(Glue(facts), out, flags, rings=rings, **voxels, **limits(proof.box), **repeats)
+    return _fuse(
+        Glue(facts),
+        out,
+        flags,
+        rings=rings,
+        **voxels,
+        **limits(proof.box),
+        **proof.strays,
+        **repeats,
+    )
 
 
 @rule("mesh.dual.keyed", Stage.FUSE, _dual_quads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
@@ -25,8 +26,9 @@ from companionforge_rewrite.analysis.views import sliced_from
 
 from ..lookup.cells import batch_column_of, spatial
 from ..lookup.coords import columns_of, is_coords, on_some_coords
-from ..lookup.grid import Grid, any_voxel, limits
+from ..lookup.grid import Box, Grid, any_voxel, limits, overlap, slabs
 from ..lookup.probes import only_table
+from ..lookup.strays import Strays, proven_strays
 from ..lookup.tracing import repeats_of, trace_lookups
 from .copies import Copy, copies_behind
 
@@ -78,6 +80,14 @@ def _factor(columns: t.Index, column: t.Expr, lookup: t.Expr) -> int:
     return next((step for step, moved in enumerate(moves, 1) if moved != start), 1)
 
 
+def _orphans(copy: Copy, present: t.Expr, parent: t.Expr) -> str:
+    if present == 0:
+        return "zero"
+    if present != 1 or parent not in (0, copy.parents - 1):
+        raise MatchFailureError("a voxel with no parent gets neither zeros nor an end row")
+    return "first" if parent == 0 else "last"
+
+
 def _lookup_of_parents(
     facts: Facts, copy: Copy, table: t.Table, coords: ir.Value
 ) -> dict[str, Any]:
@@ -94,34 +104,40 @@ def _lookup_of_parents(
             raise MatchFailureError("the parents are not looked up by one tensor of fine coords")
     factor = [_factor(columns, column, t.Row(table, queries)) for column in columns]
 
-    cell = any_voxel(grid.box)
-    within = (variable(f"within{column}", size) for column, size in enumerate(factor))
-    at = substitution(
-        {e: c * size + r for e, c, size, r in zip(columns, cell, factor, within, strict=True)}
-    )
-    found = t.Found(table, grid.key(cell))
-    if (assume([found], at(present)), assume([found], at(parent))) != (
-        1,
-        t.Row(table, found.query),
-    ):
-        raise MatchFailureError("the row that is read is not always that of the coarse voxel")
-    match assume([not_(found)], at(present)), assume([not_(found)], at(parent)):
-        case 0, _:
-            orphans = "zero"
-        case 1, row if row in (0, copy.parents - 1):
-            orphans = "first" if row == 0 else "last"
-        case _:
-            raise MatchFailureError("a voxel with no parent gets neither zeros nor an end row")
+    def copied(cell: t.Index) -> t.Index:
+        """Whether a fine voxel in this cell copies a row, and which."""
+        within = (variable(f"within{column}", size) for column, size in enumerate(factor))
+        places = zip(columns, cell, factor, within, strict=True)
+        return tuple(map(substitution({e: c * n + r for e, c, n, r in places}), (present, parent)))
+
+    def orphans_in(box: Box, query: Callable[[t.Index], t.Index]) -> str:
+        cell = any_voxel(box)
+        found, copies = t.Found(table, query(cell)), copied(cell)
+        if [assume([found], part) for part in copies] != [1, t.Row(table, found.query)]:
+            raise MatchFailureError("the row that is read is not always that of the coarse voxel")
+        return _orphans(copy, *(assume([not_(found)], part) for part in copies))
+
+    def prove_strays(strays: Strays) -> None:
+        inside = tuple(map(overlap, strays.box, strays.tested))
+        outside = (_orphans(copy, *copied(any_voxel(slab))) for slab in slabs(strays.box, inside))
+        if {orphans_in(inside, strays.query), *outside} != {orphans}:
+            raise MatchFailureError("orphans outside the grid get another row than those in it")
+
+    orphans = orphans_in(grid.box, grid.key)
     if table.reach is not None or copy.parents != facts.sizes.resolve(table.row.extent):
         raise MatchFailureError("the search does not cover just the rows of the features")
-    batch_column = batch_column_of(factor)
-    return limits(grid.box) | {
-        "coords": facts.current(coords),
-        "fine_coords": facts.current(fine),
-        "batch_column": batch_column,
-        "factor": spatial(factor, batch_column),
-        "orphans": orphans,
-    }
+    batch_column, strays = batch_column_of(factor), proven_strays(grid, prove_strays)
+    return (
+        limits(grid.box)
+        | (strays.attributes if strays else {})
+        | {
+            "coords": facts.current(coords),
+            "fine_coords": facts.current(fine),
+            "batch_column": batch_column,
+            "factor": spatial(factor, batch_column),
+            "orphans": orphans,
+        }
+    )
 
 
 @rule("upsample.coordinate", Stage.FUSE, _row_copy)

@@ -54,9 +54,11 @@ class Case:
                 dtype = self.pick(*integers) if len(operand.dtypes) > 1 else np.int64
                 array = np.array(self._integers(operand.name, shape), dtype)
             self.inputs[operand.name] = array
-        if self.pick(False, False, True):
+        self.is_padded, damages = self.pick(False, False, True), self.pick(0, 0, 1, 1, 2)
+        self.is_spoilt = damages > 0
+        if self.is_padded:
             self._pad()
-        for _ in range(self.pick(0, 0, 1, 1, 2)):
+        for _ in range(damages):
             self._spoil(self.pick(*self.form.inputs))
 
     def pick(self, *options):
@@ -100,6 +102,9 @@ class Case:
         values["lower"], values["upper"] = pick(*[(None, None)] * 3, ([-30] * 4, [30] * 4))
         for name in ("lower", "upper"):
             values[name] = values[name] and values[name][:columns]
+        values |= dict.fromkeys(("least", "key_digits", "checked_columns", "clamp_queries"))
+        if "least" in (a.name for a in form.attributes) and pick(False, False, True):
+            values |= self._strays(columns)
         if form.name == "subdivided":
             shuffled = rng.permutation(np.argwhere(np.ones(factor))).ravel().tolist()
             values["children"] = pick(None, shuffled)
@@ -108,6 +113,18 @@ class Case:
         ):
             values["factor"] = factor
         return {a.name: pick(*a.choices) if a.choices else values[a.name] for a in form.attributes}
+
+    def _strays(self, columns):
+        flat = [*(20 ** np.arange(columns)[::-1]).tolist(), self.pick(0, 21)]
+        by_column = np.c_[np.eye(columns, dtype=int), [[1, 21]] * columns].ravel().tolist()
+        return {
+            "lower": [0] * columns,
+            "upper": [20] * columns,
+            "least": [-20] * columns,
+            "key_digits": self.pick(None, [*flat, 0], [*flat, 20**columns + 21], by_column),
+            "checked_columns": self.pick(None, list(range(1, columns))),
+            "clamp_queries": self.pick(0, 1),
+        }
 
     def _sizes(self):
         pick, attributes = self.pick, self.attributes

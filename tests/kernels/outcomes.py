@@ -24,7 +24,7 @@ def outcome(op_type, form, attributes, inputs):
     for operand, array in zip(form.inputs, inputs, strict=True):
         for axis, size in zip(operand.axes, array.shape, strict=True):
             require(sizes.setdefault(axis, size) == size, rf"has \d+ {axis}, but")
-    if attributes.get("own_taps") and attributes.get("reads") != "parents":
+    if attributes.get("own_taps") and form.name == "keyed":
         require(sizes.get("out_rows", sizes["rows"]) == sizes["rows"], "own_taps")
     return OPS[op_type](form.name, attributes, *inputs)
 
@@ -52,12 +52,13 @@ def require_equal(values, rows):
     require(all(np.allclose(row, first, 0, slack, equal_nan=True) for row in later))
 
 
-def settled(attributes, keys, neighbours, values=None, is_read=None):
+def settled(attributes, keys, neighbours, values=None, is_read=None, has_strays=False):
     """The row that each tap reads, given any with the right key."""
     repeats, groups = attributes["repeats"], sharing(keys)
-    if all(len(rows) == 1 for rows in groups):
+    has_repeats = any(len(rows) > 1 for rows in groups)
+    if not (has_repeats or has_strays):
         return neighbours
-    require(repeats != "error")
+    require(repeats != "error" or not has_repeats)
     own_taps, winner = attributes.get("own_taps") or (), -(repeats in ("last", "equal"))
 
     def read(row, tap, found):
@@ -78,9 +79,43 @@ def indices(array, length):
 
 
 def inside(coords, attributes):
-    if attributes["lower"]:
-        coords = np.reshape(coords, (-1, len(attributes["lower"])))
-        require(((attributes["lower"] <= coords) & (coords < attributes["upper"])).all())
+    """Whether all are in the grid. Those that are not must be above `least`."""
+    if not attributes["lower"]:
+        return True
+    coords = np.reshape(coords, (-1, len(attributes["lower"])))
+    least = attributes.get("least") or attributes["lower"]
+    require(((least <= coords) & (coords < attributes["upper"])).all())
+    return (attributes["lower"] <= coords).all()
+
+
+def among_strays(attributes, coords, origins, offsets):
+    """Each row's key in the original, and the row at each offset from each origin."""
+    lower, upper, column = (attributes[name] for name in ("lower", "upper", "batch_column"))
+    offsets = np.array(offsets, np.int64).reshape(-1, 3)
+    offsets = offsets if column < 0 else np.insert(offsets, column, 0, axis=1)
+    origins = np.array(origins, np.int64).reshape(-1, len(lower))
+    if (digits := attributes["key_digits"]) is None:
+        coords, origins = (np.where(x < lower, x - lower + upper, x) for x in (coords, origins))
+
+    def key(voxel, clamps=False):
+        if digits is None:
+            return tuple(voxel)
+        found = []
+        for *strides, constant, size in np.reshape(digits, (-1, len(lower) + 2)).tolist():
+            digit = int(voxel @ strides) + constant
+            found.append(digit if digit >= 0 or not size else 0 if clamps else digit + size)
+            if size and not 0 <= found[-1] < size:
+                return None
+        return tuple(found)
+
+    def find(voxel):
+        checked = (digits and attributes["checked_columns"]) or ()
+        is_wanted = all(lower[c] <= voxel[c] < upper[c] for c in checked)
+        return row_of.get(key(voxel, attributes["clamp_queries"])) if is_wanted else None
+
+    require(None not in (keys := [key(voxel) for voxel in coords]))
+    row_of = {cell: row for row, cell in enumerate(keys)}
+    return np.array(keys), [list(map(find, origin + offsets)) for origin in origins]
 
 
 def row_count(count):
@@ -191,11 +226,22 @@ def convolution(form, attributes, features, weight, bias, *rest):
             features = features.repeat(check_families(attributes, features, rest[0]), axis=0)
         inside(rest[0], attributes)
         neighbours = oracles.coordinate_neighbours(rest[0], kernel, **some(attributes, *GEOMETRY))
+    has_strays = "least" in attributes and not inside(keys, attributes)
+    if has_strays:
+        origins = keys
+        if form == "strided":
+            column = attributes["batch_column"]
+            stride = np.insert(attributes["stride"], [column] * (column >= 0), 1)
+            origins = np.reshape(sites, (-1, len(stride))) * stride
+        offsets = oracles.tap_offsets(kernel, attributes["dilation"], attributes["padding"])
+        keys, neighbours = among_strays(attributes, keys, origins, offsets)
     if form != "indexed":
-        is_family = form == "subdivided" and not attributes["own_taps"] and len(keys)
-        if is_family and attributes["repeats"] == "equal":
-            require_equal_families(attributes, keys, features)
-        neighbours = settled(attributes, keys, neighbours, None if is_family else features)
+        values = features
+        if form == "subdivided" and len(keys) and not (attributes["own_taps"] or has_strays):
+            values = None
+            if attributes["repeats"] == "equal":
+                require_equal_families(attributes, keys, features)
+        neighbours = settled(attributes, keys, neighbours, values, has_strays=has_strays)
     if attributes.get("keep_neighbours"):
         extra = [[[-1 if row is None else row for row in taps] for taps in neighbours]]
     if attributes.get("repeats") == "sum":
@@ -257,13 +303,15 @@ def upsample(form, attributes, features, coarse, fine=None):
     if form == "indexed":
         return [features[indices(coarse, len(features))]]
     cells = oracles.coarse_voxels(fine, **some(attributes, "factor", "batch_column"))
-    inside(coarse, attributes)
-    inside(cells, attributes)
+    are_inside = inside(coarse, attributes), inside(cells, attributes)
     require(attributes["orphans"] == "zero" or len(features) or not cells)
     stand_in = {"zero": len(features), "first": 0, "last": len(features) - 1}[attributes["orphans"]]
     row_of = {tuple(voxel): row for row, voxel in enumerate(coarse.tolist())}
     padded = np.pad(features.astype(np.float64), [(0, 1), (0, 0)])
-    parents = settled(attributes, coarse, [[row_of.get(cell)] for cell in cells], features)
+    keys, found = coarse, [[row_of.get(cell)] for cell in cells]
+    if not all(are_inside):
+        keys, found = among_strays(attributes, coarse, cells, [0, 0, 0])
+    parents = settled(attributes, keys, found, features)
     return [padded[[stand_in if row is None else row for (row,) in parents]]]
 
 
@@ -279,20 +327,23 @@ def mesh(form, attributes, first, *rest):
         return oracles.marching_cubes(first, table, keys, steps)
     if form == "dual_marching":
         return dual_marching(attributes, first, *rest)
+    has_strays = False
     if form == "dual_indexed":
         neighbours = oracles.indexed_neighbours(rest[0], len(first))
     elif form == "dual_keyed":
         keys, neighbours = by_keys(attributes, *rest, is_read=first.repeat(4, axis=1) != 0)
     else:
-        inside(keys := rest[0], attributes)
+        has_strays = not inside(keys := rest[0], attributes)
         rings = np.reshape(attributes["rings"], (-1, 3)).tolist()
         neighbours = oracles.offset_neighbours(rest[0], rings, attributes["batch_column"])
+        if has_strays:
+            keys, neighbours = among_strays(attributes, keys, keys, rings)
     if form != "dual_indexed":
 
         def is_read(row, tap):
             return first[row, tap // 4] and None not in found[row][tap // 4 * 4 :][:4]
 
-        neighbours = settled(attributes, keys, found := neighbours, first, is_read)
+        neighbours = settled(attributes, keys, found := neighbours, first, is_read, has_strays)
     require(((first >= 0) & (first <= attributes["split_count"])).all())
     return oracles.quads(first, neighbours, **some(attributes, "splits", "split_count", "order"))
 

@@ -57,6 +57,13 @@ def test_every_kernel(compile_op):
     assert compiled == {value for value in gc.get_objects() if type(value) is Kernel}
 
 
+def test_attention_over_a_long_window(compile_op, monkeypatch):
+    monkeypatch.setattr(backend.attention, "_SPAN", 64)
+    rows, groups = np.ones((65, 1, 128), np.float16), np.zeros((65, 1), np.int64)
+    binaries = compile_op("SparseWindowAttention", "keyed", [rows] * 3 + [groups])
+    assert ".f64" in binaries[backend.attention._attend].asm["ptx"]
+
+
 @pytest.mark.parametrize(
     ("dtype", "tf32", "operands"),
     [

@@ -107,6 +107,8 @@ def test_a_search_fuses_away(module, fused, tmp_path):
     for args in OTHERS:
         with torch.no_grad():
             exported.assert_gives(args, module(*args))
+    feats, coords = example()
+    fuse(exported.model, [as_feed((feats, coords // 2))])  # with repeats, whose rows differ
     # The indexed form keeps the search, and must not gather at the places that it left out.
     kept = ["conv.keyed", "conv.searched"]
     assert "Loop" in op_types(fuse(exported.model, [as_feed(OTHERS[0])], skip=kept)[0])

@@ -1,5 +1,7 @@
 """Each op through a real session, on three threads, against the same kernel on one."""
 
+import itertools
+
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -38,6 +40,27 @@ def test_sizes_change_between_runs_and_threads_change_nothing(op_type, form):
         wanted = kernels.run(op_type, form, *inputs, **attributes)
         for actual, expected in zip(session.run(None, feed), wanted, strict=True):
             np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize(("op_type", "form"), NODES)
+def test_any_output_may_be_bound_over_any_input(op_type, form):
+    attributes, inputs = NODES[op_type, form][1], inputs_of(op_type, form, COORDS[:700])
+    feed = {f"input{index}": array for index, array in enumerate(inputs)}
+    session = open_node(op_type, form, feed, attributes)
+    wanted = kernels.run(op_type, form, *inputs, **attributes)
+    for name, (shared, expected), shift in itertools.product(feed, enumerate(wanted), (0, 8)):
+        memory = np.zeros(max(feed[name].nbytes, expected.nbytes) + shift, np.uint8)
+        given = np.ndarray(feed[name].shape, feed[name].dtype, memory)
+        given[()] = feed[name]
+        outputs = list(map(np.empty_like, wanted))
+        outputs[shared] = np.ndarray(expected.shape, expected.dtype, memory, shift)
+        binding = session.io_binding()
+        for key, x in (feed | {name: given}).items():
+            binding.bind_input(key, "cpu", 0, x.dtype, x.shape, x.ctypes.data)
+        for index, x in enumerate(outputs):
+            binding.bind_output(f"output{index}", "cpu", 0, x.dtype, x.shape, x.ctypes.data)
+        session.run_with_iobinding(binding)
+        assert all(map(np.array_equal, outputs, wanted)), (name, shared, shift)
 
 
 @pytest.mark.parametrize(("op_type", "form"), NODES)

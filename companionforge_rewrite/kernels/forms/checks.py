@@ -3,7 +3,7 @@
 from typing import Any
 
 from companionforge_rewrite.errors import InputError
-from companionforge_rewrite.kernels.backend import NO_FAULT, Tensor
+from companionforge_rewrite.kernels.backend import NO_FAULT, Tensor, Triple
 from companionforge_rewrite.kernels.call import Call
 
 
@@ -17,9 +17,11 @@ def checked(call: Call[Any], name: str, indices: Tensor, length: int, noun: str 
     return wrapped
 
 
-def check_limits(call: Call[Any], name: str, coords: Tensor) -> None:
+def check_limits(call: Call[Any], name: str, coords: Tensor, least: Triple | None = None) -> None:
     lower, upper = call.attributes["lower"], call.attributes["upper"]
-    if lower is not None and (row := call.backend.first_outside(coords, lower, upper)) != NO_FAULT:
+    if lower is None:
+        return
+    if (row := call.backend.first_outside(coords, least or lower, upper)) != NO_FAULT:
         raise InputError(
             f"row {row} of {name} is {coords[row].tolist()}, outside the grid from "
             f"lower={list(lower)} to upper={list(upper)}"

@@ -25,6 +25,7 @@ from companionforge_rewrite.kernels.forms.repeats import (
     summed,
     with_inputs,
 )
+from companionforge_rewrite.kernels.forms.strays import by_wrapping, has_strays
 
 
 def indexed(call: Call[Any], features: Tensor, weight: Tensor, bias: Tensor, table: Tensor) -> None:
@@ -57,29 +58,31 @@ def searched(
     check_reach(call, len(keys))
     search = Search(keys, queries.ravel(), call.constant(OWN_KEY))
     found = empty_table(call, search)
-    has_repeats = look_up(call, search, found)
+    may_repeat = look_up(call, search, found)
     table = call.backend.arrays.where(wanted == 0, MISSING, found.reshape(queries.shape))
-    _convolve_found(call, keys, table, has_repeats)
+    _convolve_found(call, keys, table, may_repeat)
 
 
 def coordinate(
     call: Call[Any], features: Tensor, weight: Tensor, bias: Tensor, coords: Tensor
 ) -> None:
-    check_limits(call, "coords", coords)
-    _convolve(call, by_coords(call, coords, coords, _offsets(call, weight)))
+    _convolve_at(call, coords, coords, has_strays(call, "coords", coords))
 
 
 def subdivided(
     call: Call[Any], features: Tensor, weight: Tensor, bias: Tensor, coords: Tensor
 ) -> None:
     backend, (factors, children) = call.backend, child_offsets(call)
-    check_limits(call, "coords", coords)
+    any_stray = has_strays(call, "coords", coords)
     parents, row = backend.parents_of(coords, call.constant(factors), call.constant(children))
     if row != NO_FAULT:
         raise InputError(
             f"row {row} of coords is {coords[row].tolist()}, which is not child "
             f"{row % len(children)} of the same voxel as the rows before it"
         )
+    if any_stray:
+        _child_by_child(call, features, weight, bias, coords)
+        return
     offsets, family = family_of(factors, children, _offsets(call, weight))
     search, repeats = by_coords(call, parents, parents, offsets), call.attributes["repeats"]
     table = empty_table(call, search)
@@ -108,8 +111,9 @@ def _child_by_child(
 def strided(
     call: Call[Any], features: Tensor, weight: Tensor, bias: Tensor, coords: Tensor, shape: Tensor
 ) -> None:
+    any_stray = has_strays(call, "coords", coords)
     sites, _, _ = active_sites(call, coords, weight.shape[1:4], shape)
-    _convolve(call, by_coords(call, coords, sites * _stride(call), _offsets(call, weight)))
+    _convolve_at(call, coords, sites * _stride(call), any_stray)
     call.output(1, sites.shape)[:] = sites
     call.count(2, len(sites))
 
@@ -126,6 +130,17 @@ def inverse(
     _convolve(call, by_coords(call, corners, fine, -_offsets(call, weight)), coords)
 
 
+def _convolve_at(call: Call[Any], coords: Tensor, origins: Tensor, any_stray: bool) -> None:
+    offsets = _offsets(call, call.inputs[1])
+    if not any_stray:
+        _convolve(call, by_coords(call, coords, origins, offsets))
+        return
+    search = by_wrapping(call, coords, origins, offsets)
+    table = empty_table(call, search)
+    look_up(call, search, table)
+    _convolve_found(call, search.keys, table.reshape(len(origins), len(offsets)), may_repeat=True)
+
+
 def _convolve(call: Call[Any], search: Search, as_given: Tensor | None = None) -> None:
     """`as_given` is the input that the keys were made from, if an error should quote that."""
     shape, keys = (len(search.queries), len(search.steps)), search.keys
@@ -133,16 +148,16 @@ def _convolve(call: Call[Any], search: Search, as_given: Tensor | None = None) -
     if call.backend.convolve_search(call, search, kept) != NO_FAULT:
         table = empty_table(call, search)
         look_up(call, search, table, as_given)
-        _convolve_found(call, keys if as_given is None else as_given, table, has_repeats=True)
+        _convolve_found(call, keys if as_given is None else as_given, table, may_repeat=True)
 
 
-def _convolve_found(call: Call[Any], keys: Tensor, table: Tensor, has_repeats: bool) -> None:
+def _convolve_found(call: Call[Any], keys: Tensor, table: Tensor, may_repeat: bool) -> None:
     features = call.inputs[0]
-    if has_repeats:
+    if may_repeat:
         settle_repeats(call, keys, features, table)
     if call.attributes.get("keep_neighbours"):
         call.output(1, table.shape)[:] = table
-    if has_repeats and call.attributes["repeats"] == "sum":
+    if may_repeat and call.attributes["repeats"] == "sum":
         sums, own_taps = summed(call, keys), call.attributes.get("own_taps") or ()
         if own_taps:  # these read the rows as they were given
             sums = call.backend.arrays.concatenate([sums, sums])

@@ -4,7 +4,7 @@ from typing import Any
 
 from companionforge_rewrite.kernels.backend import Groups, Tensor
 from companionforge_rewrite.kernels.call import Call
-from companionforge_rewrite.kernels.forms.checks import checked
+from companionforge_rewrite.kernels.forms.checks import check_limits, checked
 from companionforge_rewrite.kernels.forms.geometry import NO_SHIFT, active_sites
 
 
@@ -25,6 +25,7 @@ def coordinate(call: Call[Any], features: Tensor, coords: Tensor) -> None:
 
 
 def strided(call: Call[Any], features: Tensor, coords: Tensor, out_shape: Tensor) -> None:
+    check_limits(call, "coords", coords)
     sites, rows, (places, starts) = active_sites(call, coords, call.attributes["kernel"], out_shape)
     _pool(call, sites, Groups(rows[places], starts))
 

@@ -8,7 +8,6 @@ import numpy as np
 from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.kernels.backend import NO_FAULT, Search, Table, Tensor
 from companionforge_rewrite.kernels.call import Call
-from companionforge_rewrite.kernels.forms.checks import check_limits
 from companionforge_rewrite.kernels.forms.geometry import as_columns
 from companionforge_rewrite.kernels.forms.lookups import (
     by_coords,
@@ -17,6 +16,7 @@ from companionforge_rewrite.kernels.forms.lookups import (
     look_up,
     settle_repeats,
 )
+from companionforge_rewrite.kernels.forms.strays import by_wrapping, has_strays
 from companionforge_rewrite.registry.mesh import RING
 
 
@@ -36,14 +36,17 @@ def keyed(call: Call[Any], flags: Tensor, *lookup: Tensor) -> None:
 
 
 def coordinate(call: Call[Any], flags: Tensor, coords: Tensor) -> None:
-    check_limits(call, "coords", coords)
     rings = as_columns(call.attributes["rings"], call.attributes["batch_column"])
-    _search(call, flags, by_coords(call, coords, coords, rings))
+    any_stray = has_strays(call, "coords", coords)
+    search = (by_wrapping if any_stray else by_coords)(call, coords, coords, rings)
+    _search(call, flags, search, any_stray)
 
 
-def _search(call: Call[Any], flags: Tensor, search: Search) -> None:
+def _search(call: Call[Any], flags: Tensor, search: Search, any_stray: bool = False) -> None:
     table = empty_table(call, search)
-    if look_up(call, search, table):
+    has_repeats = look_up(call, search, table)
+    table = table.reshape(len(flags), flags.shape[1] * RING)
+    if has_repeats or any_stray:
         is_found = (table >= 0).reshape(*flags.shape, RING)
         is_read = is_found & (is_found.all(2) & (flags != 0))[:, :, None]
         settle_repeats(call, search.keys, flags, table, is_read.reshape(table.shape))

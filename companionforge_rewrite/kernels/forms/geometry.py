@@ -8,7 +8,6 @@ import numpy as np
 from companionforge_rewrite.errors import InputError
 from companionforge_rewrite.kernels.backend import Groups, Table, Tensor, Triple
 from companionforge_rewrite.kernels.call import Call
-from companionforge_rewrite.kernels.forms.checks import check_limits
 
 NO_SHIFT = (0, 0, 0)
 
@@ -38,7 +37,6 @@ def active_sites(
 ) -> tuple[Tensor, Tensor, Groups]:
     """The sorted sites at which some tap finds a voxel, the rows found, and each site's share."""
     attributes, backend = call.attributes, call.backend
-    check_limits(call, "coords", coords)
     stride, dilation = attributes["stride"], attributes["dilation"]
     padding = _padding(kernel, dilation, attributes["padding"])
     geometry = tuple(kernel), stride, dilation, padding, tuple(out_shape.tolist())

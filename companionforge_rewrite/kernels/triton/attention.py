@@ -19,7 +19,7 @@ from companionforge_rewrite.kernels.triton.launching import (
 )
 from companionforge_rewrite.kernels.triton.tensors import Device
 
-_SPAN = tl.constexpr(1024)  # the keys that are summed in float32, before float64 takes over
+_SPAN = 1024  # the keys that are summed in float32, before float64 takes over
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # finite, so a score of -inf weighs 0
 
 
@@ -44,7 +44,7 @@ def attend(call: Call[Device], firsts: Tensor, scale: float, has_totals: bool) -
         call.output(0, value.shape),
         log_totals if has_totals else None,
         scale,
-        IS_LONG=rows > _SPAN.value and int((stops - starts).max()) > _SPAN.value,
+        SPAN=_SPAN if rows > _SPAN and int((stops - starts).max()) > _SPAN else 0,
         HEADS=heads,
         CHANNELS=channels,
         VALUES=value_channels,
@@ -79,7 +79,7 @@ def _attend(
     output: tl.tensor,
     log_totals: tl.tensor,
     scale: tl.tensor,
-    IS_LONG: tl.constexpr,
+    SPAN: tl.constexpr,
     HEADS: tl.constexpr,
     CHANNELS: tl.constexpr,
     VALUES: tl.constexpr,
@@ -88,7 +88,10 @@ def _attend(
     BLOCK_VALUES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A block is a place in `order`, and the window of that place runs from `starts` to `stops`."""
+    """A block is a place in `order`, and the window of that place runs from `starts` to `stops`.
+
+    Unless `SPAN` is 0, the sums of that many keys at a time are added up in float64.
+    """
     head, first = tl.program_id(0) % HEADS, tl.load(blocks + tl.program_id(0) // HEADS)
     start, stop = tl.load(starts + first), tl.load(stops + first)
     lanes, channels = tl.arange(0, BLOCK), tl.arange(0, BLOCK_CHANNELS)
@@ -99,7 +102,7 @@ def _attend(
 
     peaks, totals = tl.full((BLOCK,), _LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
     sums = tl.zeros((BLOCK, BLOCK_VALUES), tl.float32)
-    if IS_LONG:
+    if SPAN > 0:
         wide_peaks, wide_totals, wide_sums = peaks, totals.to(tl.float64), sums.to(tl.float64)
     for offset in range(0, loop_end((stop - start).to(tl.int32)), BLOCK):
         is_key = start + offset + lanes < stop
@@ -115,17 +118,17 @@ def _attend(
         weights, decays = tl.exp(scores - risen[:, None]), tl.exp(peaks - risen)
         peaks, totals = risen, totals * decays + tl.sum(weights, 1)
         values = load_rows(value, others, is_key, columns, VALUES)
-        if IS_LONG:  # so many weights may matter that each is too small for float16
+        if SPAN > 0:  # so many weights may matter that each is too small for float16
             values = values.to(tl.float32)
         sums = tl.dot(
             weights.to(values.dtype), values, sums * decays[:, None], input_precision=PRECISION
         )
-        if IS_LONG and ((offset + BLOCK) % _SPAN == 0) | (start + offset + BLOCK >= stop):
+        if SPAN > 0 and ((offset + BLOCK) % SPAN == 0) | (start + offset + BLOCK >= stop):
             decays = tl.exp(wide_peaks - peaks)
             wide_totals = wide_totals * decays + totals
             wide_sums = wide_sums * decays[:, None] + sums
             wide_peaks, totals, sums = peaks, tl.zeros_like(totals), tl.zeros_like(sums)
-    if IS_LONG:
+    if SPAN > 0:
         totals, sums = wide_totals.to(tl.float32), wide_sums.to(tl.float32)
     store_rows(output, rows, is_query, columns, VALUES, sums / totals[:, None])
     if log_totals is not None:
