@@ -22,6 +22,7 @@ from onnx_ir.passes.common import NameFixPass
 
 import companionforge_rewrite as cf
 from companionforge_rewrite import assertions
+from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.errors import ContractError, InputError
 
 FEED = voxels()
@@ -120,15 +121,46 @@ def test_what_only_a_dropped_node_required_is_still_required():
 
 
 @pytest.mark.parametrize("opset", [13, 21])
-def test_sizes_are_right_with_no_rows(opset):
-    g, feats, coords = s.start(opset=opset)
-    table = g.Gather(g.Range(0, g.Mul(g.rows(coords), 27), 1), s.padded_table(g, coords))
-    table = g.Mod(table, g.Max(g.rows(feats), 1))
-    first, rest = g.Slice(table, [0], [1]), g.Slice(table, [1], [2**62])
-    both = g.Add(g.Slice(table, [0], [1]), g.Slice(table, [0], [2]))
-    sizes = g.Concat(*map(g.Shape, (first, rest, both)), axis=0)
-    _, report = fuse(g.model(conv(g, feats, coords, table), sizes), [FEED, NO_ROWS, voxels(0, 1)])
-    assert report.layers
+def test_glue_reshapes_an_empty_tensor(opset):
+    @cf.rule("test.reshape", cf.Stage.FUSE, cf.any_node("Identity"))
+    def reshape(op, out):
+        glue = Glue(Facts.of(out))
+        return glue.reshape(out.producer().inputs[0].producer().inputs[0], glue.shape(out))
+
+    g = Graph(opset)
+    x = g.input("x", FLOAT, ["m", 1, "n"])
+    model = g.model(g.Identity(g.Squeeze(x, [1])))
+    feeds = [{"x": np.ones((m, 1, n), "f")} for m, n in np.ndindex(3, 3)]
+    assert fuse(model, feeds, rules=reshape)[1].layers
+
+
+def test_a_range_that_ends_before_it_starts_is_empty():
+    g, feats, coords = s.start()
+    table = s.checked_table(g, coords)
+    picked = g.Gather(table, g.Neg(g.Range(0, g.input("count", INT64, []), 1)))
+    feeds = [FEED | {"count": np.array(count)} for count in (3, -3)]
+    fused, _ = fuse(g.model(conv(g, feats, coords, table), g.Shape(picked)), feeds)
+    assert INDEX_OPS.isdisjoint(op_types(fused))
+
+
+def test_a_check_leaves_an_output_that_is_an_input_its_name():
+    model = after_an_unknown_op(["n", 4])
+    model.graph.output.append(model.graph.input[1])
+    assert checks(fuse(model, [FEED])[0])
+
+
+def test_shapes_pass_through_functions_that_call_each_other():
+    def function(name, op_type, domain):
+        body = Graph()
+        body.graph.opset_imports["mine"] = 1
+        result = getattr(body, op_type)(body.input("x", FLOAT, None), domain=domain)
+        return ir.Function("mine", name, graph=body.returning(result), attributes=[])
+
+    g, feats, coords = s.start()
+    g.graph.opset_imports["mine"] = 1
+    functions = [function("Inner", "Tanh", ""), function("Outer", "Inner", "mine")]
+    model = g.model(conv(g, g.Outer(feats, domain="mine"), coords), functions=functions)
+    assert forms(fuse(model, [FEED])[1]) == ["coordinate"]
 
 
 def test_shapes_of_tensors_that_are_gone_are_right_with_no_rows():

@@ -234,8 +234,9 @@ class Glue(Builder):
         if owner is None and isinstance(size, t.Broadcast):
             first, rest = size.sizes[0], broadcast(size.sizes[1:])
             return self._build(select(is_zero(first - 1), rest, first), (), INT64)
-        if owner is None and size in self.facts.sizes.computed_from:
-            return self._build(self.facts.sizes.computed_from[size], (), INT64)
+        if owner is None and (length := self.facts.sizes.computed_from.get(size)) is not None:
+            is_clamped = length in self.facts.sizes.clamped
+            return self._build(maximum(length, 0) if is_clamped else length, (), INT64)
         owner = owner or self.facts.owner(size)
         if owner is None:
             raise MatchFailureError("no tensor has an axis of a size that the layer needs")

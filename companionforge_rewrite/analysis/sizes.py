@@ -41,6 +41,7 @@ class Sizes:
         self.required: dict[ir.Graph | None, list[tuple[Expr, Expr]]] = defaultdict(list)
         self.kept_of: dict[Size, Expr] = {}  # counts of true elements, and of how many
         self.computed_from: dict[Expr, Expr] = {}
+        self.clamped: set[Expr] = set()  # lengths that give an empty axis if they are negative
         self.declarations: dict[ir.Value, Index] = {}
         self.first_declared: dict[Expr, tuple[ir.Value, int]] = {}
 
@@ -91,9 +92,10 @@ class Sizes:
         self.required[graph].append((first, second))
         # What holds in a branch says nothing of the sizes outside it, and a node that a rule is
         # only trying out teaches nothing.
-        if graph is None or self._scope[find(Size, first, second)[-1]] is not graph:
+        sizes = find(Size, first, second)
+        if graph is None or not sizes or self._scope[sizes[-1]] is not graph:
             return first
-        parts: list[Term] = [*find(Size, first, second), *find(Broadcast, first, second)]
+        parts: list[Term] = [*sizes, *find(Broadcast, first, second)]
         newest = max(parts, key=lambda part: part.serial)
         for own, other in ((first, second), (second, first)):
             match monomials(own):

@@ -82,13 +82,20 @@ def add_checks(model: ir.Model, ties: Sequence[Tie], beliefs: Sequence[Belief]) 
         by_graph[belief.value.graph].add_belief(belief)
     names = Names(model)
     for graph, conditions in by_graph.items():
-        old = set(graph)
-        outputs = {value: value.name for value in graph.outputs}
-        graph.extend(conditions.tape.nodes)
-        assertions.require(graph, conditions.by_message)
-        for node in (node for node in graph if node not in old):
-            node.name = names.fresh(node.name or node.op_type)
-        made = (v for node in graph if node not in old for v in node.outputs)
-        for value in dict.fromkeys((*outputs, *made)):
-            if value.name not in outputs.values():
-                value.name = names.fresh(value.name or "check")
+        _require(graph, conditions, names)
+
+
+def _require(graph: ir.Graph, conditions: _Conditions, names: Names) -> None:
+    old, outputs = set(graph), list(graph.outputs)
+    interface = {value.name for value in outputs}
+    graph.extend(conditions.tape.nodes)
+    assertions.require(graph, conditions.by_message)
+    for slot, value in enumerate(outputs):
+        if value.producer() is None:  # an input, whose name no other value can take
+            graph.outputs[slot] = value
+    made = [node for node in graph if node not in old]
+    for node in made:
+        node.name = names.fresh(node.name or node.op_type)
+    for value in dict.fromkeys((*outputs, *(node.outputs[0] for node in made))):
+        if value.name not in interface:
+            value.name = names.fresh(value.name or "check")

@@ -245,9 +245,7 @@ def pooled(feats, _):
 
 
 def test_what_the_exporter_assumes_after_the_trace_is_refused(tmp_path):
-    with pytest.raises(
-        ExportError, match=r"operator at modules.py:\d+ exports for one size"
-    ):
+    with pytest.raises(ExportError, match=r"operator at modules.py:\d+ exports for one size"):
         export(Lambda(pooled), example(), tmp_path / "model.onnx")
 
 

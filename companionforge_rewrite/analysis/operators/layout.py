@@ -313,5 +313,6 @@ def _range(site: Site) -> Tensor:
     if not site[0].dtype.is_integer() or not isinstance(step, int):
         raise UnknownError
     span = stop - start if step > 0 else start - stop
-    length = site.facts.sizes.of(quotient(span + abs(step) - 1, abs(step)))
-    return Tensor(site[0].dtype, (length,), lambda index: start + index[0] * step)
+    length = quotient(span + abs(step) - 1, abs(step))
+    site.facts.sizes.clamped.add(length)
+    return Tensor(site[0].dtype, (site.size(length),), lambda index: start + index[0] * step)
