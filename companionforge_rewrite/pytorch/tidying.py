@@ -9,7 +9,7 @@ from onnx_ir.passes import common as passes
 from onnxscript.rewriter import RewriteRuleSet
 from onnxscript.rewriter.rules import common
 
-from companionforge_rewrite.pytorch.translations import order_scatters
+from companionforge_rewrite.pytorch.translations import mend
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
@@ -37,7 +37,7 @@ def tidy(model: ir.Model) -> None:
     onnxscript.optimizer.fold_constants(model, should_fold=_may_fold)
     RewriteRuleSet([common.collapse_slice_rule, common.no_op_transpose_rule]).apply_to_model(model)
     passes.IdentityEliminationPass()(model)
-    order_scatters(model)
+    mend(model)
     passes.RemoveUnusedNodesPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
     for weight in list(model.graph.initializers.values()):

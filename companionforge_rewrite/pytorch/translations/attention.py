@@ -6,9 +6,19 @@ import math
 from typing import Any
 
 import onnx_ir as ir
-from onnxscript.function_libs.torch_lib.ops import nn
 
-from companionforge_rewrite.pytorch.translations.operands import BOOL, number, op, shape_of
+from companionforge_rewrite.pytorch.translations.layout import repeat_each
+from companionforge_rewrite.pytorch.translations.operands import (
+    BOOL,
+    FLOAT,
+    cast,
+    dtype_of,
+    exact,
+    length_of,
+    number,
+    op,
+    shape_of,
+)
 
 
 def attention(
@@ -21,16 +31,31 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The exporter's mask is finite, so a query with no key would attend to all, not give zeros."""
-    *leading, _, channels = shape_of(key)
-    is_plain = isinstance(channels, int) and not (dropout_p or is_causal or enable_gqa)
-    if attn_mask is None or attn_mask.dtype != BOOL or not is_plain:
-        translate: Any = nn.aten_scaled_dot_product_attention
-        return translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-
-    dtype = query.dtype
-    scaled = op.Mul(query, number(channels**-0.5 if scale is None else scale, dtype))  # type: ignore[operator]
-    rank = len(leading)
-    scores = op.MatMul(scaled, op.Transpose(key, perm=[*range(rank), rank + 1, rank]))
-    weights = op.Softmax(op.Where(attn_mask, scores, number(-math.inf, dtype)), axis=-1)
+    """The exporter's own fails on no rows, and lets a query with no key attend to all."""
+    if dropout_p:
+        raise NotImplementedError("attention with dropout is random")
+    dtype, rank = dtype_of(query), len(shape_of(key))
+    channels = shape_of(key)[-1]
+    if scale is None and isinstance(channels, int):
+        scale = channels**-0.5
+    factor = (
+        op.Reciprocal(op.Sqrt(cast(length_of(key, -1), FLOAT))) if scale is None else exact(scale)
+    )
+    if enable_gqa:
+        key, value = (
+            repeat_each(x, op.Div(length_of(query, -3), length_of(x, -3)), -3) for x in (key, value)
+        )
+    scaled = op.Mul(query, cast(factor, dtype))
+    scores = op.MatMul(scaled, op.Transpose(key, perm=[*range(rank - 2), rank - 1, rank - 2]))
+    hidden = number(-math.inf, dtype)
+    if is_causal:
+        rows, columns = (op.Range(0, length_of(scores, axis), 1) for axis in (-2, -1))
+        scores = op.Where(op.GreaterOrEqual(op.Unsqueeze(rows, [1]), columns), scores, hidden)
+    if attn_mask is None:
+        return op.MatMul(op.Softmax(scores, axis=-1), value)
+    if attn_mask.dtype == BOOL:
+        scores = op.Where(attn_mask, scores, hidden)
+    else:
+        scores = op.Add(scores, cast(attn_mask, dtype))
+    weights = op.Softmax(scores, axis=-1)
     return op.MatMul(op.Where(op.IsNaN(weights), number(0.0, dtype), weights), value)

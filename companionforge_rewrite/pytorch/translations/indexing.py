@@ -12,8 +12,11 @@ from companionforge_rewrite.pytorch.translations.operands import (
     BOOL,
     INT64,
     cast,
+    flat,
     op,
+    reshaped,
     shape_of,
+    transposed,
     typed,
     widened,
 )
@@ -63,29 +66,38 @@ def _inverse(order: Sequence[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
-def _transposed(x: Any, order: list[int]) -> Any:
-    return x if order == sorted(order) else op.Transpose(x, perm=order)
-
-
 def index(self: ir.Value, indices: Indices) -> Any:
     """The exporter's own takes integers next to a mask for another mask."""
     places = _Places(self, indices)
-    picked = op.GatherND(_transposed(self, places.order), places.cells)
-    return _transposed(picked, places.result_order)
+    picked = op.GatherND(transposed(self, places.order), places.cells)
+    return transposed(picked, places.result_order)
 
 
 def index_put(self: ir.Value, indices: Indices, values: ir.Value, accumulate: bool = False) -> Any:
-    """A ScatterND, which `order_scatters` replaces if its indices may repeat."""
+    """A ScatterND, which `ordered_scatter` replaces if its indices may repeat."""
     if accumulate and self.dtype == ir.DataType.FLOAT16:  # which onnxruntime does not reduce
         wide, updates = widened(self, values)
         return op.Cast(index_put(wide, indices, updates, accumulate), to=self.dtype)
     places = _Places(self, indices)
-    base, updates = _transposed(self, places.order), op.CastLike(values, self)
+    base, updates = transposed(self, places.order), op.CastLike(values, self)
     if (spare := len(shape_of(values)) - len(places.result_order)) > 0:
         updates = op.Squeeze(updates, [*range(spare)])
     elif spare and places.result_order != sorted(places.result_order):
         updates = op.Unsqueeze(updates, [*range(-spare)])
     shape = op.Concat(op.Shape(places.cells, end=-1), op.Shape(base, start=places.depth), axis=0)
-    updates = op.Expand(_transposed(updates, _inverse(places.result_order)), shape)
+    updates = op.Expand(transposed(updates, _inverse(places.result_order)), shape)
     result = op.ScatterND(base, places.cells, updates, reduction="add" if accumulate else "none")
-    return _transposed(result, _inverse(places.order))
+    return transposed(result, _inverse(places.order))
+
+
+def put(self: ir.Value, index: ir.Value, source: ir.Value, accumulate: bool = False) -> Any:
+    return reshaped(index_put(flat(self), [flat(index)], flat(source), accumulate), op.Shape(self))
+
+
+def non_zero(self: ir.Value) -> Any:
+    return _cells([cast(self, BOOL)])
+
+
+def masked_select(self: ir.Value, mask: ir.Value) -> Any:
+    x, kept = op.Expand(self, op.Shape(mask)), op.Expand(mask, op.Shape(self))
+    return op.Compress(x, op.Reshape(kept, [-1]))

@@ -16,13 +16,27 @@ from companionforge_rewrite.pytorch.translations.operands import (
     along,
     dtype_of,
     length_of,
+    number,
     op,
     shape_of,
+    typed,
     widened,
 )
-from companionforge_rewrite.pytorch.translations.sorts import top_k
 
 Values = Sequence[ir.Value]
+
+
+def loop(
+    going: ir.Value, start: Values, types: Sequence[Any], step: Callable[..., Values]
+) -> ir.Node:
+    """While `going`: `going, *state = step(body, *state)`. `types` are its dtypes and shapes."""
+    types = [(BOOL, []), *types]
+    body, inputs = Builder(), [ir.val(None, INT64, []), *(ir.val(None, *each) for each in types)]
+    outputs = step(body, *inputs[2:])
+    for value, (dtype, shape) in zip(outputs, types, strict=True):
+        typed(value, dtype, shape)
+    graph = ir.Graph(inputs, outputs, nodes=body.nodes, name="body")
+    return ir.node("Loop", [None, going, *start], {"body": graph}, num_outputs=len(start))
 
 
 def _while(
@@ -30,18 +44,13 @@ def _while(
     start: Values,
     shape: Sequence[int | ir.SymbolicDim],
     step: Callable[[Builder, ir.Value, ir.Value], Values],
+    dtype: ir.DataType = INT64,
 ) -> Any:
-    """Loop on int64 places and a scalar, and give the places. `step` gives `going` and both."""
+    """Loop on a tensor and an int64 scalar, and give the tensor."""
     dims = [dim if isinstance(dim, int) else None for dim in shape]
-    types: list[Any] = [(BOOL, []), (INT64, dims), (INT64, [])]
-    body, inputs = Builder(), [ir.val(None, INT64, []), *(ir.val(None, *each) for each in types)]
-    outputs = step(body, *inputs[2:])
-    for value, (dtype, sizes) in zip(outputs, types, strict=True):
-        value.dtype, value.shape = dtype, ir.Shape(sizes)
-    graph = ir.Graph(inputs, outputs, nodes=body.tape.nodes, name="body")
-    loop = ir.node("Loop", [None, going, *start], {"body": graph}, num_outputs=len(start))
-    evaluator.default().nodes.append(loop)  # type: ignore[attr-defined]  # `op.Loop` repeats inputs
-    return op.Identity(loop.outputs[0])
+    node = loop(going, start, [(dtype, dims), (INT64, [])], step)
+    evaluator.default().nodes.append(node)  # type: ignore[attr-defined]  # `op.Loop` repeats inputs
+    return op.Identity(node.outputs[0])
 
 
 def _count_before(
@@ -97,7 +106,7 @@ def isin(
     keys = op.Reshape(keys, [-1])
     if dtype_of(test_elements).is_floating_point():
         keys = op.Compress(keys, op.Not(op.IsNaN(keys)))
-    keys, _ = top_k(keys, 0, descending=False)
+    keys, _ = op.TopK(keys, op.Shape(keys), largest=False, sorted=True)
     ends = (_count_before(keys, values, shape_of(elements), right=right) for right in (False, True))
     found = op.Less(*ends)
     return op.Not(found) if invert else found
@@ -122,3 +131,19 @@ def running_extreme(test: str, self: ir.Value, dim: int) -> Any:
     start = op.Expand(along(line, dim, rank), op.Shape(self)), op.Constant(value_int=1)
     best = _while(op.Greater(length, 1), start, shape_of(self), double)
     return op.GatherElements(self, best, axis=dim), best
+
+
+def running_product(x: ir.Value, axis: int) -> Any:
+    """Each place takes on the product of a stretch that doubles."""
+    length, rank = length_of(x, axis), len(shape_of(x))
+    line, one = op.Range(0, length, 1), number(1, x.dtype)
+    places = along(line, axis, rank)
+
+    def double(body: Builder, product: ir.Value, reach: ir.Value) -> Values:
+        earlier = body.Gather(product, body.Sub(line, reach), axis=axis)
+        product = body.Mul(product, body.Where(body.Less(places, reach), one, earlier))
+        reach = body.Mul(reach, 2)
+        return body.Less(reach, length), product, reach
+
+    start = x, op.Constant(value_int=1)
+    return _while(op.Greater(length, 1), start, shape_of(x), double, dtype_of(x))

@@ -13,24 +13,11 @@ from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch.translations.operands import Builder
 
 
-def order_scatters(model: ir.Model) -> None:
-    """Replace each ScatterND whose indices may repeat. `canonical.scatter_rows` reads it back."""
-    for node in list(model.graph.all_nodes()):
-        if (node.domain, node.op_type) != ("", "ScatterND") or _is_distinct(node.inputs[1]):
-            continue
-        new = Builder()
-        result = _scatter_rows(new, node)
-        for each in new.tape.nodes:
-            each.metadata_props.update(node.metadata_props)
-        assert node.graph is not None
-        ir.convenience.replace_nodes_and_values(
-            node.graph, node, [node], new.tape.nodes, node.outputs, [result]
-        )
-
-
-def _scatter_rows(new: Builder, node: ir.Node) -> ir.Value:
-    """The same scatter, into a matrix with a row for each cell."""
+def ordered_scatter(new: Builder, node: ir.Node) -> ir.Value | None:
+    """A ScatterND, into a matrix with a row per cell. `canonical.scatter_rows` reads it back."""
     data, cells, updates = filter(None, node.inputs)
+    if _is_distinct(cells):
+        return None
     if cells.shape is None or not isinstance(depth := cells.shape[-1], int):
         raise ExportError(f"{node.name} is a ScatterND of unknown rank, whose threads may race")
     shape, row = new.Shape(data), cells
@@ -51,12 +38,12 @@ def _constant(value: ir.Value | None) -> np.typing.NDArray[np.int64] | None:
     return None if tensor is None else tensor.numpy()
 
 
-def _is_distinct(cells: ir.Value | None) -> bool:
+def _is_distinct(cells: ir.Value) -> bool:
     """Whether no two rows of indices can name one cell, as those of a mask or of a slice."""
     if (array := _constant(cells)) is not None:
         rows = array.reshape(-1, array.shape[-1])
         return bool((rows >= 0).all()) and len(np.unique(rows, axis=0)) == len(rows)
-    node = cells and cells.producer()
+    node = cells.producer()
     if node is None or node.op_type not in ("Transpose", "Unsqueeze"):
         return False
     source = node.inputs[0] and node.inputs[0].producer()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,17 @@ import onnx_ir as ir
 from onnxscript.function_libs.torch_lib.ops import core
 
 from companionforge_rewrite.pytorch.translations.operands import (
+    DOUBLE,
+    FLOAT,
+    INT64,
     along,
+    cast,
     dtype_of,
+    flat,
+    number,
     op,
     shape_of,
+    typed,
     widened,
 )
 
@@ -29,6 +37,14 @@ def _is_zeros(x: ir.Value) -> bool:
     return not any(np.any(ir.tensor(fill).numpy()) for fill in fills)
 
 
+def _fitted(src: ir.Value, index: ir.Value) -> Any:
+    """PyTorch ignores the rest of a `src` that is larger than the index."""
+    if index.shape == src.shape or not shape_of(index):
+        return src
+    starts = [0] * len(shape_of(index))
+    return typed(op.Slice(src, starts, op.Shape(index)), src.dtype, index.shape)
+
+
 def scatter_reduce(
     self: ir.Value, dim: int, index: ir.Value, src: ir.Value, reduce: str, include_self: bool = True
 ) -> Any:
@@ -40,12 +56,16 @@ def scatter_reduce(
         self, index, src = (op.Reshape(x, [1]) for x in (self, index, src))
         self.dtype, self.shape, src.dtype = dtype, ir.Shape([1]), dtype
         return op.Squeeze(scatter_reduce(self, 0, index, src, reduce, include_self))
-    if index.shape != src.shape:  # PyTorch ignores the rest of a larger `src`
-        src = op.Slice(src, [0] * len(shape_of(self)), op.Shape(index))
-        src.dtype = dtype
+    src = _fitted(src, index)
     # With nothing to keep, the graph is a plain reduction, which fuses whole.
     is_blank = _is_zeros(self)
     if reduce != "mean":
+        if not include_self and reduce in ("amax", "amin") and dtype.is_floating_point():
+            # The exporter's own starts from the lowest finite number, which is above -inf.
+            start, reset = (-math.inf, "min") if reduce == "amax" else (math.inf, "max")
+            starts = op.ConstantOfShape(op.Shape(src), value=ir.tensor([start], dtype))
+            base = op.ScatterElements(self, index, starts, axis=dim, reduction=reset)
+            return op.ScatterElements(base, index, src, axis=dim, reduction=reduce[1:])
         keeps = include_self or (is_blank and reduce == "sum")
         return translate(self, dim, index, src, reduce, keeps)
     wide, updates = widened(self, src)
@@ -81,3 +101,29 @@ def index_reduce(
     spread = op.Expand(along(index, dim, len(shape_of(source))), op.Shape(source))
     spread.dtype, spread.shape = index.dtype, source.shape
     return scatter_reduce(self, dim, spread, source, reduce, include_self)
+
+
+def scatter(self: ir.Value, dim: int, index: ir.Value, src: ir.Value) -> Any:
+    return core.aten_scatter_src(self, dim, index, _fitted(src, index))
+
+
+def bincount(self: ir.Value, weights: ir.Value | None = None, minlength: Any = 0) -> Any:
+    index = cast(self, INT64)
+    if weights is None:
+        addends = typed(op.Expand(number(1, INT64), op.Shape(index)), INT64)
+    else:
+        addends = cast(weights, FLOAT if weights.dtype == FLOAT else DOUBLE)
+    ends = op.Concat(op.Add(index, 1), op.Reshape(minlength, [1]), axis=0)
+    zeros = op.Expand(number(0, addends.dtype), op.ReduceMax(ends))
+    return op.ScatterElements(zeros, index, addends, reduction="add")
+
+
+def histogram(self: ir.Value, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    """With PyTorch's order of rounding, which decides the bin of a value on an edge."""
+    x = flat(self)
+    if min == max:
+        raise NotImplementedError("histc needs a min and a max")
+    low, high, count = (number(bound, x.dtype) for bound in (min, max, bins))
+    x = op.Compress(x, op.And(op.GreaterOrEqual(x, low), op.LessOrEqual(x, high)))
+    places = op.Cast(op.Div(op.Mul(op.Sub(x, low), count), op.Sub(high, low)), to=INT64)
+    return op.Cast(bincount(typed(op.Min(places, bins - 1), INT64), None, bins), to=self.dtype)
