@@ -104,23 +104,23 @@ def _narrowing(limits: Mapping[str, _Limit], proof: _Proof) -> str | None:
 class Limits:
     def __init__(self, pair: Pair[Any]) -> None:
         self._pair = pair
-        self._limited = [node for node in pair.fused.fused_nodes if _limits(node)]
         self._proofs: dict[object, list[_Proof]] = {}
-        self._fusion = pair.original.ir.clone()
+        fusion = pair.original.ir.clone()
         # Combining changes nodes' forms, and the fused model may have been made without it.
-        for skip in (["combine.*", "share.*"], []) if self._limited else ():
-            run_rules(self._fusion, choose(None, skip=skip), lazy=True)
-            for node in self._fusion.graph.all_nodes():
+        for skip in (["combine.*", "share.*"], []) if pair.fused.fused_nodes else ():
+            run_rules(fusion, choose(None, skip=skip), lazy=True)
+            for node in fusion.graph.all_nodes():
                 for key in _keys(node) if node.domain == registry.DOMAIN else ():
                     proof = _Proof(_indices(node), _limits(node))
                     self._proofs.setdefault(key, []).append(proof)
+        self._fusion = pair.fused.using("cpu").edited(fusion)
 
     def _proofs_of(self, node: ir.Node) -> list[_Proof]:
         proofs = [proof for key in _keys(node) for proof in self._proofs.get(key, ())]
         return [proof for proof in proofs if proof.operands == _indices(node)] or proofs
 
     def _first_narrower(self, *, with_stated: bool) -> Failure | None:
-        for node in self._limited:
+        for node in self._pair.fused.fused_nodes:
             limits = _limits(node, with_stated=with_stated)
             reasons = [_narrowing(limits, proof) for proof in self._proofs_of(node)]
             if reasons and all(reasons):
@@ -139,25 +139,24 @@ class Limits:
 
     def rightful(self) -> Pair[Any]:
         """The pair whose valid inputs the fused model must take."""
-        if self.narrowed is None:
-            return self._pair
-        return self._pair.of(self._pair.original, self._pair.fused.edited(self._fusion))
+        pair = self._pair
+        return pair if self.narrowed is None else pair.of(pair.original, self._fusion)
 
     def wrongly_refused(self, probes: Iterable[Case]) -> list[Case]:
-        """The probes that are refused, though without its unproven limits the model is right."""
-        if not (unproven := [node for node in self._limited if not self._proofs_of(node)]):
-            return []
-        pair, lifted = self._pair, _lifted(self._pair.fused, unproven)
+        """The probes that the original covers, and on which the fused model fails."""
+        pair, fused = self._pair, self._pair.fused.using("cpu")
+        errors = [(case, error) for case in probes if (error := _error_of(fused, case))]
+        unproven = [node for node in fused.fused_nodes if not self._proofs_of(node)]
+        lifted = _lifted(fused, unproven)
+        is_as_proven = not unproven and not self.notes()
 
-        def is_right(case: Case) -> bool:
-            try:
-                outputs = pair.compare(lifted.run(case.feed), pair.original.run(case.feed))
-            except RunError:
-                return False
-            is_evidence = any(output.compared and not output.all_zero for output in outputs)
-            return is_evidence and not any(output.difference for output in outputs)
+        def is_covered(case: Case, error: RunError) -> bool:
+            if error.is_refusal and not is_as_proven:
+                return any(map(_limits, unproven)) and _agrees(pair, lifted, case)
+            judges = [self._fusion] * error.is_refusal + [pair.original]
+            return not any(_error_of(model, case) for model in judges)
 
-        return [case for case in probes if _refuses(pair.fused, case) and is_right(case)]
+        return [case for case, error in errors if is_covered(case, error)]
 
 
 def _indices(node: ir.Node) -> list[str]:
@@ -165,12 +164,21 @@ def _indices(node: ir.Node) -> list[str]:
     return names(value for operand, value in operands if operand.dtypes != registry.FLOATS)
 
 
-def _refuses(model: Model[Any], case: Case) -> bool:
+def _error_of(model: Model[Any], case: Case) -> RunError | None:
     try:
-        model.using("cpu").run(case.feed)
+        model.run(case.feed)
     except RunError as error:
-        return error.is_refusal
-    return False
+        return error
+    return None
+
+
+def _agrees(pair: Pair[Any], model: Model[Any], case: Case) -> bool:
+    try:
+        outputs = pair.compare(model.run(case.feed), pair.original.run(case.feed))
+    except RunError:
+        return False
+    is_evidence = any(output.compared and not output.all_zero for output in outputs)
+    return is_evidence and not any(output.difference for output in outputs)
 
 
 def _lifted(model: Model[Any], nodes: Collection[ir.Node]) -> Model[Any]:
@@ -186,4 +194,4 @@ def _lifted(model: Model[Any], nodes: Collection[ir.Node]) -> Model[Any]:
             longer.name = longer.outputs[0].name = f"{node.outputs[0].name}/longer grid"
             node.prepend(longer)
             node.replace_input_with(operands_of(old).index("grid"), longer.outputs[0])
-    return model.using("cpu").edited(clone)
+    return model.edited(clone)

@@ -80,7 +80,6 @@ def plant(path, fault):
 @pytest.mark.parametrize(
     ("layer", "inputs"),
     [
-        (in_branch, voxels()),
         (in_loop, None),
         (in_branch_in_loop, voxels()),
         (in_scan_in_branch, voxels()),

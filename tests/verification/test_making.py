@@ -155,3 +155,12 @@ def test_an_input_that_cannot_be_guessed_is_named(tmp_path, dtype, shape, cause)
         cf.InputError, match=f"cannot make up 'secret', so give --inputs: .*{cause}"
     ):
         cf.verify(*pair(tmp_path, model))
+
+
+def test_three_columns_may_be_a_batch_of_images(tmp_path):
+    g, feats, coords = s.start(INT64, columns=3)
+    cells = g.Add(coords, [0, 1, 1])
+    grid = g.ScatterND(g.Expand(-1, [2, 30, 20]), cells, g.Range(0, g.rows(feats), 1))
+    table = g.GatherND(grid, g.Add(g.Unsqueeze(cells, [1]), s.offsets((3, 3))))
+    model = g.model(s.one_product(g, s.masked_rows(g, feats, table), taps=9))
+    assert made_up(tmp_path, model)[0]["coords"].max(axis=0).tolist() == [1, 27, 17]

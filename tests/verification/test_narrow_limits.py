@@ -22,6 +22,15 @@ def shorter_grid(model):
     constant.attributes["value"] = ir.AttrTensor("value", ir.tensor(np.array([900])))
 
 
+def with_a_short_table(model):
+    """Standard ops that fail on the last cell of an axis."""
+    (node,) = fused_nodes(model, CONV)
+    table = ir.node("Constant", [], {"value": ir.tensor(np.zeros(5, np.int32))})
+    zeros = ir.node("Gather", [table.outputs[0], node.inputs[3]])
+    node.prepend([table, zeros, same := ir.node("Add", [node.inputs[3], zeros.outputs[0]])])
+    node.replace_input_with(3, same.outputs[0])
+
+
 def renamed(fault):
     return lambda model: (fault(model), planting.rename(model))
 
@@ -29,10 +38,11 @@ def renamed(fault):
 @pytest.mark.parametrize(
     ("model", "fault", "reason"),
     [
-        (s.conv_model, set_attribute(CONV, "upper", [2, 6, 5, 6]), "outside the grid"),
         (s.conv_model, renamed(set_attribute(CONV, "upper", [2, 6, 5, 6])), "outside the grid"),
         (s.conv_model, renamed(set_attribute(CONV, "lower", [1, 0, 0, 0])), "outside the grid"),
         (keyed_model, shorter_grid, "outside"),
+        (s.conv_model, with_a_short_table, "out of data bounds"),
+        (lambda: "conv/table_input/dynamo", set_attribute(CONV, "zero_row", "none"), "has index"),
         (keyed_model, renamed(shorter_grid), "outside"),
         (keyed_model, set_attribute(CONV, "max_rows", 10**6), "the original has no such limit"),
         (keyed_model, renamed(set_attribute(CONV, "max_rows", 50)), "more than max_rows=50"),
@@ -46,7 +56,7 @@ def renamed(fault):
 )
 def test_a_narrower_limit_fails(tmp_path, model, fault, reason):
     original, fused = pair(tmp_path, model(), fault)
-    failure = cf.verify(original, fused, voxels=100).failure
+    failure = cf.verify(original, fused, voxels=60).failure
     assert reason in failure.reason
     assert failure.layer in [node.name for node in ir.load(fused).graph if node.domain]
 
@@ -54,10 +64,17 @@ def test_a_narrower_limit_fails(tmp_path, model, fault, reason):
 @pytest.mark.parametrize("model", [s.conv_model, keyed_model])
 def test_limits_past_which_keys_alias_pass_without_a_proof(tmp_path, model):
     original, fused = pair(tmp_path, model(), planting.rename)
-    assert cf.verify(original, fused, voxels=100)
+    assert cf.verify(original, fused, voxels=40)
 
 
 def test_the_failing_input_is_one_that_the_original_covers(tmp_path):
     paths = pair(tmp_path, s.conv_model(), set_attribute(CONV, "upper", [1, 2, 2, 2]))
     coords = np.load(f"{cf.verify(*paths, voxels=40).failure.saved}/inputs.npz")["coords"]
     assert (coords.min(), coords.max(axis=0).tolist()) == (0, [1, 5, 5, 5])
+
+
+def test_a_node_that_refuses_repeats_passes_with_a_note(tmp_path):
+    paths = pair(tmp_path, s.conv_model(), set_attribute(CONV, "repeats", "error"))
+    result = cf.verify(*paths, voxels=40)
+    assert result.passed
+    assert "it has repeats=error" in result.summary

@@ -110,6 +110,11 @@ class Maker:
                     if fits:
                         feed = wider.feed(pattern, rows, random, Floats())
                         yield Case("made up, one cell past the grid", feed)
+        for column, span in plan.spans.items():
+            if column.number is None:  # a table of rows, or labels
+                least = -1 if column.slot.dtype.kind == "i" else 0
+                for indices in (range(span.start, span.stop + 1), range(least, span.stop)):
+                    yield Case("made up, one index more", plan.with_span(column, indices).probe())
         for rows in dict.fromkeys((self._rows, self._affordable(self._most))):
             feed = plan.feed(self._windows[0].filled, rows, random, Floats())
             yield Case(f"made up, {rows} rows", feed)

@@ -36,13 +36,17 @@ def beginnings(fused: Model[Any], slots: Sequence[Slot]) -> Iterator[tuple[Plan,
         clues = Clues(fused, slots, setting)
         taken = {column.slot for voxels in clues.lists for column in voxels.columns}
         others = [s for s in slots if s.is_integer and not s.is_setting and s not in taken]
-        for distinct, origin in itertools.product((False, True)[: 1 + bool(others)], (None, 0, 1)):
+        may_be_flat = any(voxels.batch is None for voxels in clues.lists)
+        for is_flat, distinct, origin in itertools.product(
+            (False, True)[: 1 + may_be_flat], (False, True)[: 1 + bool(others)], (None, 0, 1)
+        ):
             spans = {Column(slot): range(1) for slot in others}
             for voxels in clues.lists:
                 for column in voxels.columns:
                     start = _start(clues.limits.get(column), origin, column == voxels.batch)
                     spans[column] = range(start, start + 1)
-                _make_room(spans, voxels, clues)
+                # Three columns may be a batch of flat images.
+                _make_room(spans, voxels, clues, voxels.columns[0] if is_flat else voxels.batch)
             plan = Plan(slots, clues.lists, spans, clues.units, setting=setting, distinct=distinct)
             yield plan, clues
 
@@ -55,12 +59,14 @@ def _start(limit: range | None, origin: int | None, is_batch: bool) -> int:
     return guess
 
 
-def _make_room(spans: dict[Column, range], voxels: Voxels, clues: Clues) -> None:
+def _make_room(
+    spans: dict[Column, range], voxels: Voxels, clues: Clues, batch: Column | None
+) -> None:
     """Widen the shortest axis until the rows fit, which matters where their number is fixed."""
 
     def cost(column: Column) -> tuple[bool, bool, int]:
         span = spans[column]
-        return span.stop >= _furthest(column, span, clues), column == voxels.batch, len(span)
+        return span.stop >= _furthest(column, span, clues), column == batch, len(span)
 
     rows = voxels.axes[0].slot.rows(PROBE_ROWS)
     while math.prod(len(spans[column]) for column in voxels.columns) < rows:
