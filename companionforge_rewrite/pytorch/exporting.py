@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 import torch
-from torch.overrides import TorchFunctionMode
 
 from companionforge_rewrite import files
 from companionforge_rewrite.api import optimize
@@ -32,8 +29,9 @@ from companionforge_rewrite.pytorch.joining import join
 from companionforge_rewrite.pytorch.open_sizes import OpenSizes
 from companionforge_rewrite.pytorch.paths import explore
 from companionforge_rewrite.pytorch.readings import Readings
-from companionforge_rewrite.pytorch.signature import Call, Tensors, cloned
+from companionforge_rewrite.pytorch.signature import Call, Tensors
 from companionforge_rewrite.pytorch.tracing import Tracer
+from companionforge_rewrite.pytorch.twin import Twin
 from companionforge_rewrite.report import Report
 from companionforge_rewrite.runtime import register_kernels
 
@@ -71,24 +69,8 @@ def export(
         register_kernels(ort.SessionOptions())  # the check needs them, so fail before the work
     call = Call(module, args, kwargs or {})
     examples = _examples(call, [Call(module, other, kwargs or {}) for other in check_args])
-    twin = _copy(module)
-
-    def run(forwards: spconv.Forwards, inputs: Tensors, *watchers: TorchFunctionMode) -> Tensors:
-        # A fresh copy, as forward may keep something of its input.
-        fresh, inputs = spconv.with_forwards(copy.deepcopy(twin), forwards), cloned(inputs)
-        with torch.no_grad(), _not_training(module), contextlib.ExitStack() as stack:
-            for watcher in watchers:
-                stack.enter_context(watcher)
-            return call.run(fresh, inputs)
-
-    def runs_on(inputs: Tensors) -> bool:
-        # On a GPU, an index out of range would spoil the process.
-        fresh = spconv.with_forwards(copy.deepcopy(twin).cpu(), spconv.STAND_INS)
-        with contextlib.suppress(Exception), torch.no_grad(), _not_training(module):
-            return bool(call.run(fresh, cloned({name: x.cpu() for name, x in inputs.items()})))
-        return False
-
-    axes = voxel_axes([*examples.values()], runs_on) if dynamic_axes is None else dynamic_axes
+    twin = Twin(module, call)
+    axes = voxel_axes([*examples.values()], twin.runs_on) if dynamic_axes is None else dynamic_axes
     check_axes(call.inputs, axes)
     if axes and all(len({x[name].shape for x in examples.values()}) == 1 for name in axes):
         examples[_FEWER] = with_fewer_rows(call.inputs, itertools.chain(*by_name(axes).values()))
@@ -97,9 +79,9 @@ def export(
     for label, inputs in examples.items():
         readings.append(Readings([*inputs.values()]))
         with _failing_on(label):
-            wanted[label] = run(spconv.STAND_INS, inputs, sizes, readings[-1])
-            if spconv.has_layers(twin):  # the stand-ins have refused what would crash it
-                wanted[label] = run(spconv.REAL, inputs)
+            wanted[label] = twin.rehearse(inputs, sizes, readings[-1])
+            if twin.has_spconv:  # the stand-ins have refused what would crash it
+                wanted[label] = twin.reference(inputs)
     results = list(wanted[_EXAMPLE])
     names = list(output_names or results)
     if len({*names} - {*call.inputs}) != len(names) or len(names) != len(results):
@@ -108,20 +90,16 @@ def export(
         dtypes = {x.dtype for x in (*module.parameters(), *call.inputs.values())}
         tolerance = TOLERANCES["float16" if torch.float16 in dtypes else "float32"]
 
-    def to_trace() -> torch.nn.Module:
-        weights = {id(weight): weight for weight in twin.parameters()}  # which tracing only reads
-        return spconv.with_forwards(copy.deepcopy(twin, weights), spconv.STAND_INS)
-
-    with spconv.traceable_tensors(), _not_training(module):
-        paths = explore(Tracer(to_trace, call, axes, results, sizes, readings, opset).path)
+    with spconv.traceable_tensors(), twin.in_eval_mode():
+        paths = explore(Tracer(twin.to_trace, call, axes, results, sizes, readings, opset).path)
     model = join(paths, names)
     report = optimize(model) if fuse else None
-    if spconv.has_layers(twin):
+    if twin.has_spconv:
         spconv.refuse_unequal_repeats(model)
     crossings = []
 
     def check(draft: Path) -> None:
-        checker = checking.Checker(draft, partial(run, spconv.REAL), tolerance, is_fused=fuse)
+        checker = checking.Checker(draft, twin.reference, tolerance, is_fused=fuse)
         for label, inputs in examples.items():
             if differences := checker.check(label, inputs, wanted[label]):
                 crossings.append(f"on {label}, {' and '.join(differences)}")
@@ -145,34 +123,6 @@ def _examples(call: Call, others: Sequence[Call]) -> dict[str, Tensors]:
             raise ExportError(f"{label} has {other.settings}, but the model fixes {call.settings}")
         examples[label] = other.inputs
     return examples
-
-
-@contextlib.contextmanager
-def _not_training(module: torch.nn.Module) -> Iterator[None]:
-    """A lambda in a copy still calls the original's layers, whose statistics must not move."""
-    training = [part for part in module.modules() if part.training]
-    try:
-        for part in training:
-            part.training = False
-        yield
-    finally:
-        for part in training:
-            part.training = True
-
-
-def _copy(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy in eval mode."""
-    memo: dict[int, Any] = {}
-    for part in module.modules():
-        # What a run with gradients has left behind cannot be copied as it is.
-        tensors = (value for value in vars(part).values() if isinstance(value, torch.Tensor))
-        memo |= {id(tensor): tensor.detach().clone() for tensor in tensors}
-    try:
-        twin = copy.deepcopy(module, memo)
-    except Exception as error:  # an attribute's own code may raise anything
-        raise ExportError(f"export needs a deepcopy of the module, which fails: {error}") from error
-    twin.eval()
-    return twin
 
 
 @contextlib.contextmanager
