@@ -1,4 +1,4 @@
-"""ScatterND, which `export` writes as a ScatterElements of rows so that threads cannot race."""
+"""The scatters that `export` spells out, so that threads cannot race and no NaN is lost."""
 
 from __future__ import annotations
 
@@ -73,4 +73,21 @@ def scatter_rows(
     return cells and op.ScatterND(data, cells, updates, reduction=reduction)
 
 
-RULES = [scatter_rows]
+def _keeping_nan(op: Any, base: Any, index: Any, updates: Any, nan: Any) -> Any:
+    flags = op.ScatterElements(op.Cast(op.IsNaN(base)), index, op.Cast(op.IsNaN(updates)))
+    scattered = op.ScatterElements(base, index, updates, _outputs=["scattered"])
+    return op.Where(op.Cast(flags), nan, scattered)
+
+
+@rule("canonical.scatter_nan", Stage.CANONICALISE, _keeping_nan)
+def scatter_nan(
+    op: Any, base: ir.Value, index: ir.Value, updates: ir.Value, nan: ir.Value, scattered: ir.Value
+) -> Any:
+    """Where(a NaN was scattered, NaN, scatter) = scatter, on finite features"""
+    if Facts.of(scattered).shape(nan) != ():
+        return None
+    attributes = {name: each.value for name, each in node_of(scattered).attributes.items()}
+    return op.ScatterElements(base, index, updates, **attributes)
+
+
+RULES = [scatter_rows, scatter_nan]

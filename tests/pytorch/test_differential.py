@@ -36,6 +36,7 @@ EXACT = {
         x[: int(n // 1.1)]; x.double() * (n / 3); x / (n + 0.1); k * n**7; k * -(-n // 8)
         k * (n % -8); k + (n << 2); torch.full((2,), n * 0.7, dtype=torch.double); c > n * 0.07
         x.clamp(max=n / 100); k + int(m.float().sum().item() * 0.7); torch.arange(n, 0, -2)
+        x.double() * torch.sym_sqrt(torch.sym_float(n))
         x.double() * (m.double().sum() / 7).item(); x[m][: int(x[m].shape[0] * 0.7)]
     """,
     "order": """
@@ -59,6 +60,7 @@ EXACT = {
         torch.zeros(8).put(i, x[:, 0], accumulate=True); k.new_zeros(8, 4).index_add(0, i, k)
         x.scatter(1, i[:, None] % 4, y); i.bincount(); i.bincount(x[:, 0], 10).float()
         x[:, 0].scatter_reduce(0, torch.arange(n), y[:, 0], "amax", include_self=False)
+        y[:1].sum(0).expand(8, 4).index_reduce(0, i, x, "amin")
     """,
     "layout": """
         x.T.reshape(2, 2, n); x.view(n, 2, 2, 1).flatten(1, 2); x.unflatten(1, (2, -1))
@@ -89,6 +91,7 @@ ROUNDED = {
     """,
     "functions": """
         torch.atan2(x, y); x.log1p(); x.expm1(); x**0.5; 2**x; 10000 ** (i / 8); torch.hypot(x, y)
+        F.cosine_similarity(x, y); F.embedding_bag(c.long() % 8, torch.eye(8), padding_idx=3)
         F.logsigmoid(x * 50); torch.logaddexp(x, y); torch.arange(0, n, 0.1)
     """,
 }

@@ -63,7 +63,6 @@ _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     torch.sym_min: numbers.arithmetic(op.Min),
     torch.sym_ite: numbers.choice,
     torch._sym_sqrt: numbers.arithmetic(op.Sqrt, DOUBLE),  # type: ignore[attr-defined]
-    torch._sym_log2: numbers.arithmetic(functions.logarithm(2), DOUBLE),  # type: ignore[attr-defined]
 }
 
 # The keys name overloads in `torch.ops.aten`.
@@ -76,8 +75,8 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "new_full": numbers.new_full,
     "where.self": arithmetic.where,
     "masked_fill.Scalar masked_fill.Tensor": arithmetic.masked_fill,
-    "clamp clamp_min": arithmetic.clamp,
-    "clamp_max": lambda self, max: arithmetic.clamp(self, None, max),
+    "clamp clamp_min clamp_min.Tensor": arithmetic.clamp,
+    "clamp_max clamp_max.Tensor": lambda self, max: arithmetic.clamp(self, None, max),
     "fmax": arithmetic.number_among("Max"),
     "fmin": arithmetic.number_among("Min"),
     "copysign.Tensor": functions.copy_sign,
@@ -152,6 +151,7 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "scatter_add": scatters.scatter_add,
     "scatter_reduce.two": scatters.scatter_reduce,
     "index_reduce": scatters.index_reduce,
+    "embedding_bag.padding_idx": scatters.embedding_bag,
     "bincount": scatters.bincount,
     "reshape view_copy": core.aten_view,
     "flatten.using_ints": layout.flatten,

@@ -49,7 +49,7 @@ def scaling(translate: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(given, ir.Value):
             return given is not x or given.dtype != FLOAT16
         with np.errstate(over="ignore"):
-            return float(np.float16(given)) != given
+            return float(np.float16(given)) != float(given)
 
     def scale(self: ir.Value, other: Operand) -> Any:
         if self.dtype == FLOAT16 and (is_rounded(self) or is_rounded(other)):

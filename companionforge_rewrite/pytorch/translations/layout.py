@@ -70,12 +70,16 @@ def repeated_places(repeats: ir.Value, output_size: Any = None) -> Any:
     if (mask := repeats.meta.get(COUNTED)) is not None:  # in this form, a subdivision fuses
         return op.Cast(op.Gather(op.NonZero(mask), 0), to=dtype_of(repeats))
     ends = op.CumSum(cast(repeats, INT64), 0)
-    total = op.ReduceMax(op.Pad(ends, [1, 0]))
-    ones = op.Expand(number(1, INT64), op.Shape(ends))
-    ended = op.ScatterElements(
-        op.Expand(number(0, INT64), op.Add(total, 1)), ends, ones, reduction="add"
+    return op.Cast(marks_passed(ends, op.ReduceMax(op.Pad(ends, [1, 0]))), to=dtype_of(repeats))
+
+
+def marks_passed(marks: ir.Value, length: ir.Value) -> Any:
+    """For each place below `length`, which has one element, how many marks are not beyond it."""
+    zeros = op.Expand(number(0, INT64), op.Add(length, 1))
+    marked = op.ScatterElements(
+        zeros, marks, op.Expand(number(1, INT64), op.Shape(marks)), reduction="add"
     )
-    return op.Cast(op.CumSum(op.Slice(ended, [0], total), 0), to=dtype_of(repeats))
+    return op.CumSum(op.Slice(marked, [0], length), 0)
 
 
 def roll(self: ir.Value, shifts: Any, dims: Axes = ()) -> Any:

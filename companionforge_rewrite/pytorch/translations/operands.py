@@ -76,8 +76,8 @@ def cast(x: Operand, dtype: ir.DataType) -> Any:
 
 
 def cast_from(x: ir.Value) -> ir.Value:
-    """What `x` was before any casts that keep its values."""
-    while (node := x.producer()) and node.op_type in ("Cast", "Identity"):
+    """What `x` was before it was widened from a mask or from integers."""
+    while x.dtype != BOOL and (node := x.producer()) and node.op_type in ("Cast", "Identity"):
         source = node.inputs[0]
         if source is None or source.dtype is None or source.dtype.is_floating_point():
             break

@@ -91,7 +91,7 @@ def _constant(value: ir.Value) -> npt.NDArray[Any] | None:
         return None
     inputs = []
     for operand in node.inputs:
-        inputs.append(operand and _constant(operand))
+        inputs.append(_constant(operand) if operand else None)
         if operand and inputs[-1] is None:
             return None
     outputs = fold(node, inputs, {"": node.version or op.version})

@@ -34,8 +34,12 @@ def ordered_scatter(new: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _constant(value: ir.Value | None) -> np.typing.NDArray[np.int64] | None:
-    tensor = value and ir.convenience.get_const_tensor(value)
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
+
+
+def _before(node: ir.Node) -> ir.Node | None:
+    return next(filter(None, node.inputs)).producer()
 
 
 def _is_distinct(cells: ir.Value) -> bool:
@@ -46,11 +50,11 @@ def _is_distinct(cells: ir.Value) -> bool:
     node = cells.producer()
     if node is None or node.op_type not in ("Transpose", "Unsqueeze"):
         return False
-    source = node.inputs[0] and node.inputs[0].producer()
+    source = _before(node)
     if node.op_type == "Transpose":
         return source is not None and source.op_type == "NonZero"
     while source is not None and source.op_type == "Slice":
-        source = source.inputs[0] and source.inputs[0].producer()
+        source = _before(source)
     if source is None or source.op_type != "Range":
         return False
     start, step, axes = map(_constant, (source.inputs[0], source.inputs[2], node.inputs[1]))

@@ -9,7 +9,9 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript.function_libs.torch_lib.ops import core
 
+from companionforge_rewrite.pytorch.translations.layout import marks_passed
 from companionforge_rewrite.pytorch.translations.operands import (
+    BOOL,
     DOUBLE,
     FLOAT,
     INT64,
@@ -45,6 +47,21 @@ def _fitted(src: ir.Value, index: ir.Value) -> Any:
     return typed(op.Slice(src, starts, op.Shape(index)), src.dtype, index.shape)
 
 
+def _extreme(
+    base: ir.Value, dim: int, index: ir.Value, src: ir.Value, reduction: str, keeps_base: bool
+) -> Any:
+    """onnxruntime keeps a NaN only if it comes last. `canonical.scatter_nan` reads this back."""
+    dtype = dtype_of(base)
+    if not keeps_base:
+        start, reset = (-math.inf, "min") if reduction == "max" else (math.inf, "max")
+        starts = op.ConstantOfShape(op.Shape(src), value=ir.tensor([start], dtype))
+        base = op.ScatterElements(base, index, starts, axis=dim, reduction=reset)
+    before, new = (op.Cast(op.IsNaN(x), to=ir.DataType.UINT8) for x in (base, src))
+    has_nan = op.Cast(op.ScatterElements(before, index, new, axis=dim, reduction="max"), to=BOOL)
+    result = op.ScatterElements(base, index, src, axis=dim, reduction=reduction)
+    return op.Where(has_nan, number(math.nan, dtype), result)
+
+
 def scatter_reduce(
     self: ir.Value, dim: int, index: ir.Value, src: ir.Value, reduce: str, include_self: bool = True
 ) -> Any:
@@ -60,12 +77,8 @@ def scatter_reduce(
     # With nothing to keep, the graph is a plain reduction, which fuses whole.
     is_blank = _is_zeros(self)
     if reduce != "mean":
-        if not include_self and reduce in ("amax", "amin") and dtype.is_floating_point():
-            # The exporter's own starts from the lowest finite number, which is above -inf.
-            start, reset = (-math.inf, "min") if reduce == "amax" else (math.inf, "max")
-            starts = op.ConstantOfShape(op.Shape(src), value=ir.tensor([start], dtype))
-            base = op.ScatterElements(self, index, starts, axis=dim, reduction=reset)
-            return op.ScatterElements(base, index, src, axis=dim, reduction=reduce[1:])
+        if reduce in ("amax", "amin") and dtype.is_floating_point():
+            return _extreme(self, dim, index, src, reduce[1:], include_self)
         keeps = include_self or (is_blank and reduce == "sum")
         return translate(self, dim, index, src, reduce, keeps)
     wide, updates = widened(self, src)
@@ -127,3 +140,30 @@ def histogram(self: ir.Value, bins: int = 100, min: float = 0, max: float = 0) -
     x = op.Compress(x, op.And(op.GreaterOrEqual(x, low), op.LessOrEqual(x, high)))
     places = op.Cast(op.Div(op.Mul(op.Sub(x, low), count), op.Sub(high, low)), to=INT64)
     return op.Cast(bincount(typed(op.Min(places, bins - 1), INT64), None, bins), to=self.dtype)
+
+
+def embedding_bag(
+    weight: ir.Value,
+    indices: ir.Value,
+    offsets: ir.Value,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: ir.Value | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+) -> Any:
+    """The exporter's own loops over the bags. Its other results serve only the backward pass."""
+    count, rows = op.Sub(op.Shape(offsets), int(include_last_offset)), op.Gather(weight, indices)
+    if per_sample_weights is not None:
+        rows = op.Mul(rows, op.Unsqueeze(per_sample_weights, [1]))
+    bags = op.Sub(marks_passed(cast(offsets, INT64), op.Shape(indices)), 1)
+    if padding_idx is not None:  # which goes to a spare bag
+        bags = op.Where(op.Equal(indices, number(padding_idx, indices.dtype)), count, bags)
+    shape = op.Concat(op.Add(count, 1), op.Shape(weight, start=1), axis=0)
+    zeros, rows = (
+        typed(x, weight.dtype, [None, None])
+        for x in (op.Expand(number(0, weight.dtype), shape), rows)
+    )
+    result = index_reduce(zeros, 0, typed(bags, INT64), rows, ("sum", "mean", "amax")[mode], False)
+    return op.Slice(result, [0], count), *(op.Identity(offsets) for _ in range(3))
