@@ -1,7 +1,6 @@
 """A fused model gives the original's result, or refuses, whatever the original declares."""
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import pytest
 import spellings as s
@@ -45,6 +44,15 @@ def with_other(*counts):
 def checks(model):
     nodes = ir.from_proto(model).graph.all_nodes()
     return [node.name for node in nodes if "requires that" in (node.name or "")]
+
+
+def asserting(g, conditions, rank):
+    assertions.require(g.graph, conditions)
+    g.graph.outputs[0].type, g.graph.outputs[0].shape = (
+        ir.TensorType(FLOAT),
+        ir.Shape([None] * rank),
+    )
+    return ir.to_proto(NameFixPass()(ir.Model(g.graph, ir_version=10)).model)
 
 
 def test_features_and_coords_need_no_check_of_their_own():
@@ -132,6 +140,24 @@ def test_glue_reshapes_an_empty_tensor(opset):
     model = g.model(g.Identity(g.Squeeze(x, [1])))
     feeds = [{"x": np.ones((m, 1, n), "f")} for m, n in np.ndindex(3, 3)]
     assert fuse(model, feeds, rules=reshape)[1].layers
+
+
+@pytest.mark.parametrize("first", ["always", "if any"])
+def test_runs_of_sorted_keys_are_numbered_alike_with_no_rows(first):
+    g, feats, coords = s.start(INT64)
+    keys = s.linear_key(g, s.floor_div(g, coords, (1, 2, 2, 2)), s.GRID)
+    ordered, order = g.TopK(keys, g.Shape(keys), largest=0, outputs=2)
+    changes = g.Not(g.Equal(g.Slice(ordered, [1], [2**62]), g.Slice(ordered, [0], [-1])))
+    start = [0] if first == "always" else g.Mul(g.Slice(keys, [0], [1]), 0)
+    runs = g.CumSum(g.Concat(start, g.Cast(changes, to=INT64), axis=0), 0)
+    windows = g.ScatterElements(keys, order, g.Expand(runs, g.Shape(order)))
+    out = s.attend(g, feats, lambda scores: g.Where(s.same(g, windows), scores, -np.inf))
+    feeds = [voxels(count=count, dtype=np.int64) for count in (150, 1)]
+    fused, report = fuse(g.model(out, g.Shape(runs)), feeds)
+    assert report.layers
+    assert ("CumSum" in op_types(fused)) == (first == "always")
+    _, length = cf.create_session(fused).run(None, voxels(count=0, dtype=np.int64))
+    assert length == (first == "always")
 
 
 def test_a_range_that_ends_before_it_starts_is_empty():
@@ -233,6 +259,22 @@ def test_a_loop_that_keeps_its_shapes_needs_no_check():
     assert not checks(fused)
 
 
+def test_a_loop_that_keeps_sizes_of_its_own_hands_them_on():
+    g, feats, coords = s.start()
+    out = loop(g, feats, lambda body, x: body.Add(x, feats), ["own", 4])
+    assert op_types(fuse(g.model(conv(g, out, coords)), [FEED])[0]) == ["Loop", "SparseConv3D"]
+
+
+def test_what_the_model_asserts_is_not_checked_again():
+    g, feats, _ = s.start()
+    table = g.input("table", INT64, ["n", 27])
+    g.returning(g.Add(conv(g, feats, None, table), feats))
+    model = asserting(g, {"each has features": g.Equal(g.rows(feats), g.rows(table))}, 2)
+    fused, _ = fuse(model, [FEED | {"table": np.zeros((150, 27), int)}])
+    assert len(checks(fused)) == 1
+    assert op_types(fused).count("Add") == 1  # the assertion's own, as the residual has gone in
+
+
 def test_a_loop_may_outgrow_the_name_that_it_declares():
     def grow(body, x):
         table = s.checked_table(body, coords)
@@ -272,11 +314,7 @@ def test_an_assertion_survives_and_blocks_nothing(shape):
         "the batch is 0 or 1": g.Less(g.Cast(g.ReduceMax(batch, keepdims=0), to=INT64), 2),
         "each has features": g.Equal(g.rows(table), g.rows(feats)),
     }
-    assertions.require(g.graph, conditions)
-    model = NameFixPass()(ir.Model(g.graph, ir_version=10)).model
-    model.graph.outputs[0].type = ir.TensorType(FLOAT)
-    model.graph.outputs[0].shape = ir.Shape([None] * len(shape))
-    fused, report = fuse(onnx.shape_inference.infer_shapes(ir.to_proto(model)), [FEED])
+    fused, report = fuse(asserting(g, conditions, len(shape)), [FEED])
     assert forms(report) == ["coordinate"]
     assert {"Relu", *INDEX_OPS}.isdisjoint(op_types(fused))
     assert len(checks(fused)) == len(conditions)

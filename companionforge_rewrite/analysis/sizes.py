@@ -115,6 +115,15 @@ class Sizes:
                 return own
         return self.resolve(broadcast((first, second)))
 
+    def simplest(self, length: Expr) -> Expr:
+        """The length as it is with some rows, if that is right with none. So `x[1:]` and `x[:-1]`
+        are equally long.
+        """
+        if len(sizes := find(Size, length)) != 1:
+            return length
+        simpler, no_rows = maximum(self.unless_empty(length, sizes[0]), 0), {sizes[0]: 0}
+        return simpler if substitute(simpler, no_rows) == substitute(length, no_rows) else length
+
     def unless_empty(self, size: Expr, axis: Expr) -> Expr:
         """`size`, given that `axis` is not 0. So `x[:1]` has one row wherever `x` has any."""
         if not isinstance(size, Term) or isinstance(size, Size) or not find(Maximum, size):

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from companionforge_rewrite import ops
 from companionforge_rewrite.analysis import Facts
-from companionforge_rewrite.analysis.terms import Expr
+from companionforge_rewrite.analysis.terms import Expr, IsZero, Not, Poly
+from companionforge_rewrite.assertions import is_assertion
 from companionforge_rewrite.engine.checks import Belief, ValueAxis
 from companionforge_rewrite.engine.trust import NOTHING, InputSizes, Trust
 from companionforge_rewrite.files import SparseTensor
@@ -84,7 +85,15 @@ class WorkingCopy:
                 self._learn_inputs(subgraph)
                 yield from self._learn_nodes(subgraph)
             self.facts.add_node(node)
+            if self._keep_measured and is_assertion(node):  # tidying would make it say nothing
+                self._learn_asserted(node)
             yield node
+
+    def _learn_asserted(self, assertion: ir.Node) -> None:
+        fails = assertion.inputs[1] and self.facts.items(assertion.inputs[1])
+        match fails:
+            case (Not(IsZero(Poly((((first,), -1), ((second,), 1))))),):
+                self.facts.sizes.equate(first, second, assertion.graph)
 
     def beliefs(self) -> list[Belief]:
         """The declared shapes of the user's values that the analysis had to rely on."""

@@ -10,6 +10,7 @@ from companionforge_rewrite import Stage, rule
 from companionforge_rewrite.analysis import INTERNAL_DOMAIN, Facts
 from companionforge_rewrite.analysis.algebra import remainder
 from companionforge_rewrite.analysis.logic import all_, at_least_zero, is_zero, not_
+from companionforge_rewrite.analysis.operators.elementwise import is_divisor
 from companionforge_rewrite.analysis.terms import Expr
 from companionforge_rewrite.analysis.transform import load
 
@@ -31,7 +32,7 @@ def _floor_division(op: Any, out: ir.Value, x: ir.Value, d: ir.Value, flag: ir.V
         )
 
     dividend, divisor = element(x), element(d)
-    if at_least_zero(divisor - 1) != 1 or facts.shape(out) != facts.shape(x):
+    if not is_divisor(divisor) or facts.shape(out) != facts.shape(x):
         return None
     inexact = not_(is_zero(remainder(dividend, divisor)))
     # Whether zero counts as negative makes no difference, as it divides exactly.

@@ -78,6 +78,11 @@ def is_exact(dtype: ir.DataType) -> bool:
     return dtype == BOOL or dtype.is_integer()
 
 
+def is_divisor(expr: Expr) -> bool:
+    """Whether it is positive wherever a division by it succeeds, as a number of rows is."""
+    return never_negative(expr - 1) or (isinstance(expr, Term) and never_negative(expr))
+
+
 def _map(site: Site, dtype: ir.DataType, formula: Callable[..., Expr | None] | None) -> Tensor:
     operands = site.operands()
     shape = site.broadcast([x.shape for x in operands])
@@ -110,7 +115,7 @@ def _division(site: Site) -> Tensor:
 
     def formula(dividend: Expr, divisor: Expr) -> Expr | None:
         divisor = site.facts.settle(divisor)
-        return divide(dividend, divisor) if never_negative(divisor - 1) else None
+        return divide(dividend, divisor) if is_divisor(divisor) else None
 
     return _map(site, site[0].dtype, formula)
 

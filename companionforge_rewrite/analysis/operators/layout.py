@@ -186,7 +186,7 @@ def _slice(site: Site) -> Tensor:
             raise UnknownError
         return minimum(maximum(bound if never_negative(bound) else bound + size, least), most)
 
-    runs = {}
+    runs, sizes = {}, site.facts.sizes
     for axis, start, end, step in zip(map(x.axis, axes), starts, ends, steps, strict=True):
         size = x.shape[axis]
         if step < 0 and _is_disputed(start, end, size):
@@ -197,7 +197,8 @@ def _slice(site: Site) -> Tensor:
         else:
             first = clamp(start, size, 0, size - 1)
             span = first - clamp(end, size, -1, size - 1)
-        runs[axis] = (first, step, maximum(quotient(span + abs(step) - 1, abs(step)), 0))
+        length = sizes.simplest(maximum(quotient(span + abs(step) - 1, abs(step)), 0))
+        runs[axis] = (sizes.unless_empty(first, size), step, length)
     return _strided(x, runs)
 
 
@@ -224,6 +225,7 @@ def _concat(site: Site) -> Tensor:
         shape = [a if i == axis else site.same(a, b) for i, (a, b) in sizes]
     *starts, shape[axis] = itertools.accumulate((x.shape[axis] for x in parts), initial=0)
     starts = [site.facts.sizes.unless_empty(start, shape[axis]) for start in starts]
+    shape[axis] = site.facts.sizes.simplest(shape[axis])
 
     def element(index: Index) -> Expr:
         def piece(part: int) -> Expr:
