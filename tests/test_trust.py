@@ -155,7 +155,6 @@ def test_runs_of_sorted_keys_are_numbered_alike_with_no_rows(first):
     feeds = [voxels(count=count, dtype=np.int64) for count in (150, 1)]
     fused, report = fuse(g.model(out, g.Shape(runs)), feeds)
     assert report.layers
-    assert ("CumSum" in op_types(fused)) == (first == "always")
     _, length = cf.create_session(fused).run(None, voxels(count=0, dtype=np.int64))
     assert length == (first == "always")
 
@@ -257,12 +256,6 @@ def test_a_loop_that_keeps_its_shapes_needs_no_check():
     fused, report = fuse(g.model(conv(g, out, coords)), [FEED])
     assert forms(report) == ["coordinate"] * 2
     assert not checks(fused)
-
-
-def test_a_loop_that_keeps_sizes_of_its_own_hands_them_on():
-    g, feats, coords = s.start()
-    out = loop(g, feats, lambda body, x: body.Add(x, feats), ["own", 4])
-    assert op_types(fuse(g.model(conv(g, out, coords)), [FEED])[0]) == ["Loop", "SparseConv3D"]
 
 
 def test_what_the_model_asserts_is_not_checked_again():

@@ -90,11 +90,12 @@ class Sizes:
         if isinstance(first, int) or isinstance(second, int) or first == second:
             return second if isinstance(second, int) else first
         self.required[graph].append((first, second))
+        plainer = second if isinstance(second, Size) and not isinstance(first, Size) else first
         # What holds in a branch says nothing of the sizes outside it, and a node that a rule is
         # only trying out teaches nothing.
         sizes = find(Size, first, second)
         if graph is None or not sizes or self._scope[sizes[-1]] is not graph:
-            return first
+            return plainer
         parts: list[Term] = [*sizes, *find(Broadcast, first, second)]
         newest = max(parts, key=lambda part: part.serial)
         for own, other in ((first, second), (second, first)):
@@ -105,7 +106,7 @@ class Sizes:
                         self._resolved.clear()
                         self._on_change()
                         return other
-        return first
+        return plainer
 
     def broadcast(self, first: Expr, second: Expr) -> Expr:
         """The size that two axes broadcast to. One that varies may be 1, as a batch often is."""
