@@ -167,10 +167,11 @@ def check_families(attributes, features, coords):
     return copies
 
 
-def require_equal_families(attributes, coords, features):
+def require_equal_families(attributes, coords, features, neighbours):
     count = math.prod(attributes["factor"])
-    for rows in sharing(coords[::count]):
-        require_equal(features.reshape(len(coords) // count, -1), rows)
+    families = sharing(coords[::count])
+    for parent in {row // count for taps in neighbours for row in taps if row is not None}:
+        require_equal(features.reshape(len(families), -1), families[parent])
 
 
 def with_sums(attributes, keys, features, neighbours):
@@ -240,7 +241,7 @@ def convolution(form, attributes, features, weight, bias, *rest):
         if form == "subdivided" and len(keys) and not (attributes["own_taps"] or has_strays):
             values = None
             if attributes["repeats"] == "equal":
-                require_equal_families(attributes, keys, features)
+                require_equal_families(attributes, keys, features, neighbours)
         neighbours = settled(attributes, keys, neighbours, values, has_strays=has_strays)
     if attributes.get("keep_neighbours"):
         extra = [[[-1 if row is None else row for row in taps] for taps in neighbours]]
