@@ -82,5 +82,6 @@ def _throughout(test: Expr, span: Any) -> bool | None:
 
 
 def _is_inequality(test: Expr) -> bool:
-    """Operators also have short cuts for sizes that happen to be equal."""
-    return isinstance(test, sympy.Ne) and bool((test.lhs - test.rhs).is_polynomial())
+    """Operators also have short cuts for sizes that happen to be equal, and a slice of one row."""
+    is_unequal = isinstance(test, sympy.Ne)
+    return is_unequal and bool(test.rhs == 1 or (test.lhs - test.rhs).is_polynomial())
