@@ -6,6 +6,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import torch
+
 from companionforge_rewrite.errors import ExportError
 from companionforge_rewrite.pytorch.signature import Tensors
 
@@ -19,19 +21,37 @@ def voxel_axes(examples: Sequence[Tensors], runs_on: Callable[[Tensors], bool]) 
     """The rows of each coords, and any axis of that length. Those that must agree share a name."""
     inputs = examples[0]
     tensors = [tensor for tensor in inputs.values() if tensor.ndim]
-    coords = [x for x in tensors if x.shape[1:] in ((3,), (4,)) and not x.is_floating_point()]
+    coords = list(filter(_is_coords, tensors))
     counts = {len(x) for x in coords or tensors[:1]}
     alike: dict[tuple[int, ...], list[Axis]] = defaultdict(list)
     for name, tensor in inputs.items():
         if found := [axis for axis, size in enumerate(tensor.shape) if size in counts]:
             lengths = (size for each in examples for size in each[name].shape[found[0] :][:1])
             alike[tuple(lengths)].append((name, found[0]))
-    groups = [group for axes in alike.values() for group in _tied(axes, inputs, runs_on)]
+    tied = (_tied(axes, inputs, runs_on) for axes in alike.values())
+    groups = [group for each in tied for group in _with_features(each, inputs)]
     return {
         name: {axis: f"voxels_{number + 1}" if number else "voxels"}
         for number, group in enumerate(groups)
         for name, axis in group
     }
+
+
+def _is_coords(x: torch.Tensor) -> bool:
+    return x.shape[1:] in ((3,), (4,)) and not x.is_floating_point()
+
+
+def _with_features(groups: list[list[Axis]], inputs: Tensors) -> list[list[Axis]]:
+    """Coords and features may pass through a module side by side, as in a subdivision.
+
+    So where there are as many lone coords as sets of features with no coords, they pair in order.
+    """
+    coords = [group for group in groups if all(_is_coords(inputs[name]) for name, _ in group)]
+    features = [group for group in groups if not any(_is_coords(inputs[name]) for name, _ in group)]
+    if len(coords) != len(features):
+        return groups
+    pairs = [first + second for first, second in zip(features, coords, strict=True)]
+    return [group for group in groups if group not in coords + features] + pairs
 
 
 def _tied(

@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -50,7 +51,7 @@ def watching(note: Callable[[Expr, bool], None]) -> Iterator[None]:
 
     def log_guard(env: ShapeEnv, kind: str, test: Expr, **kwargs: Any) -> None:
         log(env, kind, test, **kwargs)
-        if not ("suppressed" in kind or _throughout(test, _ORDINARY) or _is_inequality(test)):
+        if not ("suppressed" in kind or _throughout(test, _ORDINARY) or _skips_a_short_cut(test)):
             note(test, kind == "eval")
 
     with mock.patch.object(ShapeEnv, "_log_guard", log_guard):
@@ -81,7 +82,9 @@ def _throughout(test: Expr, span: Any) -> bool | None:
     return outcome_within(test, dict.fromkeys(test.free_symbols, span))
 
 
-def _is_inequality(test: Expr) -> bool:
+def _skips_a_short_cut(test: Expr) -> bool:
     """Operators also have short cuts for sizes that happen to be equal, and a slice of one row."""
+    if isinstance(test, sympy.GreaterThan):
+        return isinstance(test.lhs, FloorDiv) and test.rhs == 2
     is_unequal = isinstance(test, sympy.Ne)
     return is_unequal and bool(test.rhs == 1 or (test.lhs - test.rhs).is_polynomial())

@@ -1,4 +1,4 @@
-"""Keeping sizes open where Python's `int` and `len` would fix them at one value."""
+"""Keeping sizes open where Python's `int`, `float` and `len` would fix them at one value."""
 
 from __future__ import annotations
 
@@ -24,11 +24,24 @@ class _SymbolicInt(type):
         return isinstance(x, int | torch.SymInt)
 
 
+class _SymbolicFloat(type):
+    def __call__(cls, x: Any = 0.0) -> Any:
+        x = x.item() if isinstance(x, torch.Tensor) else x
+        return torch.sym_float(x) if isinstance(x, torch.SymInt | torch.SymFloat) else float(x)
+
+    def __instancecheck__(cls, x: Any) -> bool:
+        return isinstance(x, float | torch.SymFloat)
+
+
 def _symbolic_len(x: Any) -> Any:
     return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
 
 
-_SYMBOLIC = {"int": _SymbolicInt("int", (int,), {}), "len": _symbolic_len}
+_SYMBOLIC = {
+    "int": _SymbolicInt("int", (int,), {}),
+    "float": _SymbolicFloat("float", (float,), {}),
+    "len": _symbolic_len,
+}
 
 
 class OpenSizes(TorchFunctionMode):
@@ -48,7 +61,7 @@ class OpenSizes(TorchFunctionMode):
 
     @contextlib.contextmanager
     def tracing(self, builtins: Sequence[str]) -> Iterator[None]:
-        """Shadow some of `int` and `len` in those files."""
+        """Shadow some of `int`, `float` and `len` in those files."""
         added = [(s, name) for s in self._scopes.values() for name in builtins if name not in s]
         try:
             for scope, name in added:

@@ -92,11 +92,12 @@ class Tracer:
         """The path on which the first decisions come out as `forced`, as they do on `lengths`."""
         inputs = self._resized(lengths)
         try:
-            return self._path(forced, inputs, ("int", "len"))
+            return self._path(forced, inputs, ("int", "float", "len"))
         except DeadEndError as error:
-            if not (forced and error.is_raised):
-                with contextlib.suppress(ExportError):  # it may need the real `int`, as a dtype
-                    return self._path(forced, inputs, ("len",))
+            # It may need the real `float` or `int`, as a dtype.
+            for builtins in () if forced and error.is_raised else (("int", "len"), ("len",)):
+                with contextlib.suppress(ExportError):
+                    return self._path(forced, inputs, builtins)
             raise
 
     def _resized(self, lengths: Mapping[int, int]) -> Tensors:

@@ -96,12 +96,13 @@ def arithmetic(feats, _):
     kept = keep(feats)
     count, rest = kept.shape[0], kept[1:]
     sizes = [max(count, 1), min(count, 2), max(len(feats), 1), len(rest), len(kept[:15])]
-    return kept.sum(0) / max(count, 1), torch.stack([torch.full((), n) for n in sizes])
+    return kept.sum(0) / float(max(count, 1)), torch.stack([torch.full((), n) for n in sizes])
 
 
 def after_a_short_cut(feats, _):
-    kept = keep(feats)
-    return kept.diff(dim=0), feats.sum(0) / max(len(kept), 1), feats[: min(len(feats), 20, 30)]
+    kept, odd = keep(feats), feats.clone()
+    odd[1::2] = feats[1::2] + 1
+    return odd, kept.diff(dim=0), feats.sum(0) / max(len(kept), 1), feats[: min(len(feats), 20, 30)]
 
 
 def other_rank(feats, _):

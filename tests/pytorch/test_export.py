@@ -41,8 +41,8 @@ def test_inputs_and_outputs_are_named_and_only_voxel_counts_are_dynamic(tmp_path
     graph = onnx.load(path).graph
     assert shapes(graph.input) == {
         "batch_feats": ["voxels", 4],
-        "batch_coords": ["voxels_2", 4],
-        "fine": ["voxels_3", 3],
+        "batch_coords": ["voxels", 4],
+        "fine": ["voxels_2", 3],
         "style": [1, 4],
     }
     assert list(shapes(graph.output)) == ["pair_sum", "pair_count", "fine_out", "rest_1"]

@@ -156,6 +156,8 @@ def test_padded_rows_are_taken_and_a_voxel_that_has_no_key_is_refused(tmp_path):
     exported = Exported(module, example(), tmp_path)
     feats, coords = (nn.functional.pad(x, (0, 0, 0, 50)) for x in example(1))
     exported.assert_gives((feats, coords), module(feats, coords))
+    coords[-50:] = -1
+    exported.assert_gives((feats, coords), module(feats, coords))
     coords[3, 2] = 70_000
     for model in (exported.model, exported.fused):
         with pytest.raises(InputError, match="grid from"):

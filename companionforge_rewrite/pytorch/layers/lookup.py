@@ -47,7 +47,7 @@ def _spans(shape: Sequence[int] | None) -> list[range]:
     axes = [range(AXIS.start, max(AXIS.stop, end)) for end in ends]
     if (items := 2**63 // math.prod(map(len, axes))) < 1:
         raise InputError(f"the spatial_shape {shape} has too many cells for a key of 63 bits")
-    return [range(items), *axes]
+    return [range(-items, items), *axes]
 
 
 def rows_at(coords: Tensor, offsets: Any, room: Sequence[int] | None = None) -> Tensor:
