@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from companionforge_rewrite import MatchFailureError, Stage, rule
+from companionforge_rewrite import Stage, near_miss, rule
 from companionforge_rewrite.analysis import Facts, Glue
 from companionforge_rewrite.analysis.algebra import quotient
-from companionforge_rewrite.analysis.terms import Size, find
 
 from .primitives import node_of, optional_inputs
 
@@ -58,8 +57,12 @@ def attention(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) -> 
     if not (isinstance(heads, int) and isinstance(shared, int) and isinstance(channels, int)):
         return None
     length = glue.shape(mask)[-1] if mask and glue.shape(mask) else keys
-    if length != keys and (isinstance(length, int) or find(Size, length) == find(Size, keys)):
-        raise MatchFailureError("the mask is shorter than the keys, so Attention pads it", node)
+    if length != keys:
+        raise near_miss(
+            "the mask may be shorter than the keys, and Attention then pads it",
+            "Give the mask an entry for each key, and the axes that hold the rows one name.",
+            node,
+        )
     if shared != heads:
         owners = glue.integers([head * shared // heads for head in range(heads)])
         key, value = (glue.node("Gather", x, owners, axis=1) for x in (key, value))

@@ -267,7 +267,7 @@ def _(d):
     shape = d.shape(1)
     axis = d.maybe(d.axis(len(shape)))
     length = int(np.prod(shape)) if axis is None else shape[axis]
-    keep = d.tensor([max(length + d.pick([0, 0, -1, min(length, 1)]), 0)], "bool")
+    keep = d.tensor([max(length + d.pick([0, 0, -1, min(*shape, 1)]), 0)], "bool")
     d.op(d.tensor(shape), keep, axis=axis)
 
 
@@ -475,8 +475,10 @@ def _(d):
     kernel, strides, dilations, before, after = (
         [d.between(1, 3) for _ in range(rank)] for _ in range(5)
     )
+    reach = [(size - 1) * step for size, step in zip(kernel, dilations, strict=True)]
     x = d.tensor(
-        [d.between(d.op_type != "Conv", 2), channels, *(d.between(1, 6) for _ in kernel)], "float32"
+        [d.between(d.op_type != "Conv", 2), channels, *(n + d.between(1, 4) for n in reach)],
+        "float32",
     )
     padding = d.maybe(None, None, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     pads = None if padding not in (None, "NOTSET") else d.maybe([n - 1 for n in before + after])
@@ -545,6 +547,8 @@ def _(d):
 @draws("Unique")
 def _(d):
     shape = d.shape(1, 2)
+    if len(shape) > 1:  # onnxruntime dies on empty slices
+        shape = [size or 1 for size in shape]
     x = d.tensor(shape, d.pick(["int64", "int64", "int8", "float32"]))
     d.op(x, axis=d.maybe(d.axis(len(shape))), sorted=d.maybe(0, 1), outputs=4)
 

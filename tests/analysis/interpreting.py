@@ -37,7 +37,8 @@ def assert_close(found, wanted):
     else:
         slack = 2e-2 if wanted.itemsize < 4 else 1e-5
         found = np.asarray(found, float).astype(wanted.dtype).astype(float)
-        np.testing.assert_allclose(found, wanted.astype(float), slack, slack)
+        scale = abs(wanted[np.isfinite(wanted)]).max(initial=1)  # large terms may cancel
+        np.testing.assert_allclose(found, wanted.astype(float), slack, slack * float(scale))
 
 
 class Interpreter:
