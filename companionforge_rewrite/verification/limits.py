@@ -36,6 +36,7 @@ from companionforge_rewrite.verification.pairs import Pair
 _WIDENS = {
     "lower": (-1,),
     "upper": (1,),
+    "least": (-1,),
     "batch_limits": (-1, 1),
     "max_rows": (1,),
     "max_window": (1,),
@@ -60,18 +61,20 @@ class _Proof(NamedTuple):
 
 
 def _limits(node: ir.Node, *, with_stated: bool = True) -> dict[str, _Limit]:
-    """Without the stated ones, it omits what nodes refuse unless they are told otherwise."""
+    """Without the stated ones, it omits what a node that knows nothing of padding refuses."""
     form, attributes = registry.form_of(node)
     ignored = () if with_stated or form.name not in ("strided", "inverse") else _STATED_BOUNDS
-    limits = {}
+    limits, attributes = {}, dict(attributes)
+    if with_stated or attributes.get("repeats") != "error":
+        attributes["least"] = attributes.get("least") or attributes.get("lower")
+        if strictness := _STRICTER_ON_REPEATS.get(attributes.get("repeats", "")):
+            limits["repeats"] = _Limit(attributes["repeats"], (-strictness,))
     for name, signs in _WIDENS.items():
         if (value := attributes.get(name)) is not None:
             bounds = zip(np.ravel(value).tolist(), itertools.cycle(signs))
             reach = tuple(math.inf if bound in ignored else sign * bound for bound, sign in bounds)
             if min(reach) < math.inf:
                 limits[name] = _Limit(str(np.array(value).tolist()), reach)
-    if with_stated and (strictness := _STRICTER_ON_REPEATS.get(attributes.get("repeats", ""))):
-        limits["repeats"] = _Limit(attributes["repeats"], (-strictness,))
     if (grid := _grid(node)) is not None:
         limits["grid"] = _Limit(str(grid), (math.prod(grid),))
     if attributes.get("outside") == "wrap":

@@ -31,15 +31,35 @@ def with_a_short_table(model):
     node.replace_input_with(3, same.outputs[0])
 
 
+def without_strays(model):
+    del fused_nodes(model, CONV)[0].attributes["least"]
+
+
+def with_no_proof(model):
+    """No rule gives a node of its name, or with its result's."""
+    (node,) = fused_nodes(model, CONV)
+    same = ir.node("Identity", [node.outputs[0]])
+    node.append(same)
+    same.outputs[0].name, same.outputs[0].type = node.outputs[0].name, node.outputs[0].type
+    model.graph.outputs[0] = same.outputs[0]
+    planting.rename(model)
+
+
 def renamed(fault):
     return lambda model: (fault(model), planting.rename(model))
+
+
+def both(first, second):
+    return lambda model: (first(model), second(model))
 
 
 @pytest.mark.parametrize(
     ("model", "fault", "reason"),
     [
         (s.conv_model, renamed(set_attribute(CONV, "upper", [2, 6, 5, 6])), "outside the grid"),
-        (s.conv_model, renamed(set_attribute(CONV, "lower", [1, 0, 0, 0])), "outside the grid"),
+        (s.conv_model, both(set_attribute(CONV, "upper", [2, 6, 5, 6]), with_no_proof), "outside"),
+        (s.conv_model, both(set_attribute(CONV, "lower", [1, 0, 0, 0]), without_strays), "outside"),
+        (s.conv_model, without_strays, "outside the grid"),
         (keyed_model, shorter_grid, "outside"),
         (s.conv_model, with_a_short_table, "out of data bounds"),
         (lambda: "conv/table_input/dynamo", set_attribute(CONV, "zero_row", "none"), "has index"),
@@ -78,3 +98,21 @@ def test_a_node_that_refuses_repeats_passes_with_a_note(tmp_path):
     result = cf.verify(*paths, voxels=40)
     assert result.passed
     assert "it has repeats=error" in result.summary
+
+
+@pytest.mark.parametrize(
+    ("export", "fault", "reason"),
+    [
+        ("sorted_bisect_bmm", set_attribute(CONV, "repeats", "first"), "first layer to diverge"),
+        ("sorted_bisect_bmm", set_attribute(CONV, "repeats", "equal"), "repeats the key"),
+        # It refuses rows that differ, and counts equal ones once where the original sums them.
+        (
+            "pairwise_anisotropic",
+            both(set_attribute(CONV, "repeats", "equal"), with_no_proof),
+            ", not ",
+        ),
+    ],
+)
+def test_a_wrong_reading_of_repeats_fails(tmp_path, export, fault, reason):
+    paths = pair(tmp_path, f"conv/{export}/dynamo", fault)
+    assert reason in cf.verify(*paths, voxels=40).failure.reason

@@ -131,7 +131,11 @@ class Maker:
             feeds["no rows"] = plan.probe() | nothing
         if plan.lists and not self._is_broken:
             rows = max(PROBE_ROWS, self._rows // 4)
-            feeds["repeated voxels"] = plan.with_repeats(self._scattered(plan, rows))
+            scattered = self._scattered(plan, rows)
+            if self._is_valid(repeated := plan.with_repeats(scattered)):
+                feeds["repeated voxels"] = repeated
+            else:  # the original may name no winner among rows that differ
+                feeds["repeated rows"] = plan.with_equal_rows(scattered)
             for axis in (axis for voxels in plan.lists for axis in voxels.axes):
                 if axis.slot.dtype.kind != "u":
                     plan = plan.with_span(axis, range(-2, len(plan.spans[axis]) - 2))

@@ -82,11 +82,14 @@ class Plan:
         feed = dict(feed)
         for slot, index in (column for voxels in self.lists for column in voxels.columns):
             assert index is not None
-            values = slot.table(feed[slot.name])[:, index]
-            third = len(values) // 3
-            values = np.concatenate([values[: len(values) - third], values[:third]])
+            values = _repeating(slot.table(feed[slot.name])[:, index], 0)
             feed[slot.name] = slot.with_column(feed[slot.name], index, values)
         return feed
+
+    def with_equal_rows(self, feed: Arrays) -> Arrays:
+        """As `with_repeats`, but rows at one voxel are equal in every input."""
+        listed = (slot for slot in self.slots if not slot.is_setting)
+        return feed | {slot.name: _repeating(feed[slot.name], slot.row_axis) for slot in listed}
 
     def _fill(self, slot: Slot, rows: int, random: np.random.Generator, floats: Floats) -> Array:
         shape = slot.shape(rows)
@@ -112,3 +115,8 @@ class Plan:
             values[random.random(size) < _MISSING_SHARE] = span.start
         values[:2] = (stop - 1, span.start)[:size]
         return values.reshape(shape)
+
+
+def _repeating(array: Array, axis: int) -> Array:
+    rows = array.shape[axis]
+    return np.take(array, np.arange(rows) % (rows - rows // 3), axis)
