@@ -78,6 +78,7 @@ class Facts:
         self._owners: dict[Expr, list[ir.Value]] = {}
         self.measured_only: set[ir.Node] = set()  # nodes of whose results only shapes are needed
         self._replacements: dict[ir.Value, ir.Value] = {}
+        self._as_written: dict[ir.Value, ir.Value] = {}  # for each canonical value
         self._by_contents: dict[Hashable, ir.Value] = {}
         self._twins: dict[ir.Value, ir.Value] = {}  # equal constants read as the first of them
         self._by_rows: dict[Expr, list[ir.Value]] = {}
@@ -169,6 +170,10 @@ class Facts:
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         self._replacements[old] = new
 
+    def end_canonicalising(self) -> None:
+        """The replacements so far are only spellings, and the user's model keeps its own."""
+        self._as_written = {new: old for old, new in self._replacements.items()}
+
     def offer(self, old: ir.Value, new: ir.Value, *, is_safe: bool = False) -> None:
         """Say that a rule's new nodes also compute `old`. The engine switches over if it can.
 
@@ -253,8 +258,18 @@ class Facts:
         scopes = {None, value.graph, *(node.graph for node in around)}
         return all(
             node.graph in scopes and node not in around and value not in reads(node)
-            for node in ancestors([source], lambda _: True)
+            for node in self._behind(source)
         ) and (source.graph in scopes)
+
+    def _behind(self, value: ir.Value) -> set[ir.Node]:
+        """Its ancestors, also as they are written: an If reads a condition that its result lost."""
+        nodes, pending = set[ir.Node](), [value]
+        while found := ancestors(pending, lambda each: each.producer() not in nodes):
+            nodes.update(found)
+            pending = [
+                self._as_written[v] for n in found for v in n.outputs if v in self._as_written
+            ]
+        return nodes
 
     def is_private(self, value: ir.Value) -> bool:
         """Whether one node alone needs it."""

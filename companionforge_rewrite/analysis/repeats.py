@@ -22,9 +22,7 @@ def may_repeat(facts: Facts, indices: ir.Value) -> bool:
         return True
     if t.product(shape[:-1]) in (0, 1):
         return False
-    # An axis that two open sizes were broadcast to may hold copies of one index.
-    is_stretched = any(isinstance(size.second, t.Term) for size in t.find(t.Maximum, *shape))
-    if is_stretched or not isinstance(depth := shape[-1], int):
+    if not isinstance(depth := shape[-1], int):
         return True
     if (table := facts.constant(indices)) is not None:
         table = table.reshape(-1, depth)

@@ -122,6 +122,7 @@ class WorkingCopy:
 
     def settle(self) -> None:
         """Record what can be known only once every node has been learned."""
+        self.facts.end_canonicalising()
         self.facts.publish_all()
         for node in list(self.model.graph.all_nodes())[::-1]:
             if not self._is_in_use(node):

@@ -285,3 +285,12 @@ def test_coords_that_depend_on_the_repeated_rows_make_no_cycle():
     rows = g.Reshape(g.Tile(feats, [1, 8]), [-1, 4])
     moved = g.Add(coords, g.Cast(g.ReduceMax(g.Relu(rows), [0]), to=INT32))
     assert not fuse(g.model(rows, subdivided(g, feats, moved)[1]), FEEDS)[1].layers
+
+
+def test_coords_behind_a_condition_on_the_repeated_rows_make_no_cycle():
+    g, feats, coords = s.start()
+    rows = g.Reshape(g.Tile(feats, [1, 8]), [-1, 4])
+    first, second = (body.returning(body.Identity(coords)) for body in (branch(), branch()))
+    always = g.Equal(g.Gather(g.Shape(rows), 1), 4)
+    moved = g.CumSum(g.If(always, then_branch=first, else_branch=second), 0)
+    assert not fuse(g.model(rows, subdivided(g, feats, moved)[1]), FEEDS)[1].layers
