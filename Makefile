@@ -8,8 +8,9 @@ INSTALLED = $(VENV)/installed
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
+# Each worker has a core. With more threads, BLAS spins and some tests take ten times as long.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -26,10 +26,11 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # finite, so a score of 
 def attend(call: Call[Device], firsts: Tensor, scale: float, has_totals: bool) -> Tensor:
     query, key, value = call.inputs[:3]
     (rows, heads, channels), value_channels = query.shape, value.shape[2]
-    # Without tensor cores, a tile's operands take registers too.
-    block, widest = (32, 64) if query.dtype == torch.float32 else (64, 128)
     windows, order = firsts.sort(stable=True)
     starts, stops = (torch.searchsorted(windows, windows, right=right) for right in (False, True))
+    span = _SPAN if rows > _SPAN and int((stops - starts).max()) > _SPAN else 0
+    # Without tensor cores, a tile's operands take registers too.
+    block, widest = (32, 64) if span or query.dtype == torch.float32 else (64, 128)
     blocks = kept((torch.arange(rows, device=starts.device) - starts) % block == 0)
     log_totals: Tensor = query.new_empty((rows * has_totals, heads), dtype=torch.float32)
     block_values = block_of(value_channels, 16, widest)
@@ -44,7 +45,7 @@ def attend(call: Call[Device], firsts: Tensor, scale: float, has_totals: bool) -
         call.output(0, value.shape),
         log_totals if has_totals else None,
         scale,
-        SPAN=_SPAN if rows > _SPAN and int((stops - starts).max()) > _SPAN else 0,
+        SPAN=span,
         HEADS=heads,
         CHANNELS=channels,
         VALUES=value_channels,
