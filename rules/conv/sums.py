@@ -67,7 +67,7 @@ def _summands(facts: Facts, root: Expr | None, opened: set[Expr]) -> Iterator[Su
 def _is_repeat(facts: Facts, copy: t.Load, source: t.Load) -> bool:
     """Whether a view has more elements than its source, as a subdivision has: a step of its own."""
     new, old = (t.product(facts.shape(element.value) or ()) for element in (copy, source))
-    return never_negative(new - old - 1)
+    return new != old and never_negative(new - old)
 
 
 def _is_spent(facts: Facts, value: ir.Value) -> bool:
