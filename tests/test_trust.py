@@ -12,6 +12,7 @@ from building import (
     INT64,
     Graph,
     assert_same_outputs,
+    exported,
     forms,
     fuse,
     op_types,
@@ -313,3 +314,39 @@ def test_an_assertion_survives_and_blocks_nothing(shape):
     assert len(checks(fused)) == len(conditions)
     with pytest.raises(InputError, match="there are many"):
         cf.create_session(fused).run(None, voxels(0, 5))
+
+
+def numbered_by_features(g, feats, coords):
+    """`grid[keys] = arange(len(feats))`, whose updates an exporter broadcasts."""
+    keys = s.linear_key(g, g.Add(g.Cast(coords, to=INT64), [0, 1, 1, 1]), (2, 8, 8, 8))
+    numbers = g.Expand(g.Range(0, g.rows(feats), 1), g.Shape(keys))
+    grid = g.ScatterND(g.Expand(-1, [1024]), keys := g.Unsqueeze(keys, [1]), numbers)
+    table = g.Gather(grid, g.Add(keys, s.offsets() @ s.strides_of((2, 8, 8, 8))))
+    columns = g.Gather(g.Concat(feats, np.zeros((1, 4), np.float32), axis=0), table)
+    return g.MatMul(
+        g.Reshape(columns, g.Concat(g.Shape(feats, end=1), [-1], axis=0)), g.weight(108, 4)
+    )
+
+
+def test_a_torchscript_index_add_fuses_under_any_names():
+    model, feeds = exported("conv/rulebook_index_add/script")
+    del model.graph.value_info[:]
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_param = f"{value.name} rows"
+    assert forms(fuse(model, feeds[:1])[1]) == ["coordinate"]
+
+
+def attention_operator(g, feats, coords):
+    return g.Attention(
+        *(g.Unsqueeze(x, [0]) for x in s.heads_of(g, feats)), s.same_window(g, coords)
+    )
+
+
+@pytest.mark.parametrize("layer", [numbered_by_features, attention_operator])
+def test_rows_that_are_meant_to_pair_up_fuse_under_any_names_and_are_checked(layer):
+    g, feats, coords = s.start(rows=("n", "m"), opset=23)
+    fused, report = fuse(g.model(layer(g, feats, coords)), [FEED])
+    assert (len(report.layers), checks(fused)) == (1, [])
+    for name in FEED:
+        with pytest.raises(ContractError, match="rows"):
+            cf.create_session(fused).run(None, FEED | {name: FEED[name][:1]})

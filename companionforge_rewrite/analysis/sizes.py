@@ -18,6 +18,7 @@ from companionforge_rewrite.analysis.terms import (
     Maximum,
     Size,
     Term,
+    bounds,
     find,
     monomials,
 )
@@ -39,6 +40,7 @@ class Sizes:
         self._resolved: dict[Term, Expr] = {}
         self.equal_to: dict[Term, Expr] = {}
         self.required: dict[ir.Graph | None, list[tuple[Expr, Expr]]] = defaultdict(list)
+        self.presumed: list[tuple[Expr, Expr]] = []  # meant to be equal, though nothing says so
         self.kept_of: dict[Size, Expr] = {}  # counts of true elements, and of how many
         self.computed_from: dict[Expr, Expr] = {}
         self.clamped: set[Expr] = set()  # lengths that give an empty axis if they are negative
@@ -114,6 +116,9 @@ class Sizes:
         for own, other in ((first, second), (second, first)):
             if self.unless_empty(other, own) in (1, own):
                 return own
+            # TorchScript's `x.index_add` broadcasts `x[:1]` with some selection of its rows.
+            if own in self.kept_of and bounds(other)[1] == 1:
+                self.presumed += itertools.product(find(Size, other), find(Size, self.kept_of[own]))
         return self.resolve(broadcast((first, second)))
 
     def simplest(self, length: Expr) -> Expr:

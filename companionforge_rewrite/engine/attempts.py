@@ -1,14 +1,15 @@
 """Fusing with as little trust in a model's declared shapes as its layers allow.
 
-The first attempt believes everything. It stands if the fused model fails wherever a belief does,
-as it mostly will: kernels check that features and coords are equally many. Otherwise attempts
-with less trust follow, and the first that fuses as much is taken. What is still believed then
-becomes an assertion.
+The first attempt believes everything, and if that fuses more, also that some axes with different
+names are as long. It stands if the fused model fails wherever a belief does, as it mostly will:
+kernels check that features and coords are equally many. Otherwise attempts with less trust follow,
+and the first that fuses as much is taken. What is still believed then becomes an assertion.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -27,7 +28,11 @@ from companionforge_rewrite.report import Layer, Miss
 def fuse(
     model: ir.Model, rules: Sequence[StagedRule], progress: Progress, *, lazy: bool
 ) -> tuple[list[Layer], list[Miss]]:
-    chosen = first = _Attempt(model, rules, EVERYTHING, progress)
+    first = _Attempt(model, rules, EVERYTHING, progress)
+    if first.presumed:
+        bolder = _Attempt(model, rules, replace(EVERYTHING, ties=first.presumed), lambda *_: None)
+        first = max(first, bolder, key=lambda attempt: attempt.merit)
+    chosen = first
     if first.unchecked or first.beliefs:
         attempts = []
         for trust in first.lesser_trusts():
@@ -45,13 +50,14 @@ class _Attempt:
     def __init__(
         self, model: ir.Model, rules: Sequence[StagedRule], trust: Trust, progress: Progress
     ) -> None:
-        self._model = model
+        self._model, self._ties = model, trust.ties
         self.unchecked: list[Tie] = []
         self.beliefs: list[Belief] = []
         self.merit, self.is_checkable = (0, 0), True
         with term_scope():
             self._copy = WorkingCopy(model, trust)
             self._outcome = run_stages(self._copy, rules, progress)
+            self.presumed = self._copy.inputs.presumed()
             if self._outcome.fusions:
                 self._foresee()
 
@@ -82,7 +88,8 @@ class _Attempt:
         if useful:
             layouts = {value: without_rows(value.shape) for value in useful}
             yield Trust(ties=self._required, shapes=proven | layouts)
-        yield Trust(names=True, shapes=proven | {value: value.shape for value in useful})
+        declared = {value: value.shape for value in useful}
+        yield Trust(names=True, ties=self._ties, shapes=proven | declared)
         yield NOTHING
 
     def carry_out(self, *, lazy: bool) -> tuple[list[Layer], list[Miss]]:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from companionforge_rewrite.analysis import Facts
-from companionforge_rewrite.analysis.terms import Broadcast, Expr
+from companionforge_rewrite.analysis.terms import Broadcast, Expr, Size, find
+from companionforge_rewrite.analysis.transform import substitute
 
 
 class Axis(NamedTuple):
@@ -88,6 +89,15 @@ class InputSizes:
         firsts = ((self._first[size], axis) for axis, size in self._by_axis.items())
         named = [((first,), (axis,)) for first, axis in firsts if first != axis]
         return [*named, *self.ties(self._sizes.equal_to.items())]
+
+    def presumed(self) -> tuple[Tie, ...]:
+        """Ties that would make equal what is meant to be, where the axes have different names."""
+        pairs = []
+        for first, second in self._sizes.presumed:
+            sizes = find(Size, gap := first - second)
+            if len(sizes) == 2 and substitute(gap, {sizes[1]: sizes[0]}) == 0:
+                pairs.append((sizes[0], sizes[1]))
+        return tuple(tie for tie in self.ties(pairs) if not self.holds(tie))
 
     def _axes(self, size: Expr) -> tuple[Axis, ...]:
         parts = size.sizes if isinstance(size, Broadcast) else (size,)

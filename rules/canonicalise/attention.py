@@ -58,6 +58,7 @@ def attention(op: Any, out: ir.Value, q: ir.Value, k: ir.Value, v: ir.Value) -> 
         return None
     length = glue.shape(mask)[-1] if mask and glue.shape(mask) else keys
     if length != keys:
+        glue.facts.sizes.presumed.append((length, keys))
         raise near_miss(
             "the mask may be shorter than the keys, and Attention then pads it",
             "Give the mask an entry for each key, and the axes that hold the rows one name.",

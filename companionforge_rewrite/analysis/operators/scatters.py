@@ -168,6 +168,13 @@ def _solver(site: Site, axes: Index, destination: Index, reduces: bool) -> _Solv
     return landing
 
 
+def _paired(site: Site, indices: Index, updates: Index) -> Index:
+    """The shape of both. Exporters broadcast the updates, but mostly give one for each index."""
+    pairs = list(zip(indices, updates, strict=True))
+    site.facts.sizes.presumed += pairs
+    return tuple(site.same(*pair) for pair in pairs)
+
+
 def _scatter(site: Site, extents: Index, destination: Callable[[Index], Index]) -> Tensor:
     """`extents` is the shape of the updates, and `destination` says where each one goes."""
     x, updates, reduction = site[0], site[2], site.attribute("reduction", "none")
@@ -201,8 +208,7 @@ def _scatter_nd(site: Site) -> Tensor:
     *leading, depth = indices.shape
     if not isinstance(depth, int):
         raise UnknownError
-    wanted = (*leading, *x.shape[depth:])
-    extents = tuple(site.same(a, b) for a, b in zip(wanted, site[2].shape, strict=True))
+    extents = _paired(site, (*leading, *x.shape[depth:]), site[2].shape)
 
     def destination(axes: Index) -> Index:
         outer, inner = axes[: len(leading)], axes[len(leading) :]
@@ -215,7 +221,7 @@ def _scatter_nd(site: Site) -> Tensor:
 def _scatter_elements(site: Site) -> Tensor:
     x, indices = site[0], site[1]
     axis = x.axis(site.attribute("axis", 0))
-    extents = tuple(site.same(a, b) for a, b in zip(indices.shape, site[2].shape, strict=True))
+    extents = _paired(site, indices.shape, site[2].shape)
     return _scatter(
         site, extents, lambda i: (*i[:axis], x.position(indices[i], axis), *i[axis + 1 :])
     )
