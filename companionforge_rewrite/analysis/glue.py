@@ -139,13 +139,14 @@ class Glue(Builder):
             case t.Maximum(first, second) if t.fits(first, second):
                 return self.node("Max", of(first), of(second))
             case t.Remainder(dividend, divisor) if t.fits(dividend):
-                return self.node("Mod", of(dividend), of(divisor))
+                return self.node("Mod", of(dividend), of(_positive(divisor)))
             case t.Quotient(dividend, divisor) if t.fits(dividend, dividend - divisor):
-                return self.node("Div", of(dividend - t.Remainder(dividend, divisor)), of(divisor))
+                multiple = dividend - t.Remainder(dividend, divisor)
+                return self.node("Div", of(multiple), of(_positive(divisor)))
             case t.Quotient(dividend, divisor) if t.fits(dividend) or t.fits(-dividend):
                 # Div truncates, which rounds a negative quotient up.
                 sign, beyond = (1, "Less") if t.fits(dividend) else (-1, "Greater")
-                top, bottom = of(sign * dividend), of(sign * divisor)
+                top, bottom = of(sign * dividend), of(sign * _positive(divisor))
                 rough = self.node("Div", top, bottom)
                 is_high = self.node(beyond, top, self.node("Mul", rough, bottom))
                 return self.node("Sub", rough, self.cast(is_high, INT64))
@@ -258,6 +259,11 @@ def index_dtype(*exprs: Expr) -> ir.DataType:
     """int32 if that saves a Cast, else int64."""
     narrow = all(natural_dtype(expr) == ir.DataType.INT32 for expr in exprs)
     return ir.DataType.INT32 if narrow else INT64
+
+
+def _positive(divisor: Expr) -> Expr:
+    """The length of an empty axis divides nothing, but onnxruntime refuses it all the same."""
+    return maximum(divisor, 1)
 
 
 def _sides(difference: Expr) -> tuple[Expr, Expr]:

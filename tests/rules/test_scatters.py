@@ -44,6 +44,18 @@ def test_a_scatter_into_features(layout, reduction, sizes):
         assert_scatters(session, feed | fewer, reduction)
 
 
+def test_a_batch_of_no_rows_each():
+    feed, g = operands(lead=(4, 3)), Graph()
+    shapes = {"data": ["cells"], "indices": [4, "rows"], "updates": [4, "rows"]}
+    inputs = [
+        g.input(name, INT64 if name == "indices" else FLOAT, [*lead, feed[name].shape[-1]])
+        for name, lead in shapes.items()
+    ]
+    session = fused_session(g.model(g.ScatterND(*inputs, reduction="max")))
+    assert_scatters(session, feed, "max")
+    assert_scatters(session, feed | {x: feed[x][:, :0] for x in ("indices", "updates")}, "max")
+
+
 @pytest.mark.parametrize("place", PLACES)
 def test_at_any_depth(place):
     feed = operands(grid=(4, 3))
