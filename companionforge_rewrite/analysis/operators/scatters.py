@@ -28,6 +28,7 @@ from companionforge_rewrite.analysis.operators.sorts import (
     unique_behind,
 )
 from companionforge_rewrite.analysis.terms import (
+    Broadcast,
     Expr,
     Found,
     Index,
@@ -171,7 +172,7 @@ def _solver(site: Site, axes: Index, destination: Index, reduces: bool) -> _Solv
 def _paired(site: Site, indices: Index, updates: Index) -> Index:
     """The shape of both. Exporters broadcast the updates, but mostly give one for each index."""
     pairs = list(zip(indices, updates, strict=True))
-    site.facts.sizes.presumed += pairs
+    site.facts.sizes.presumed += [pair for pair in pairs if isinstance(pair[1], Broadcast)]
     return tuple(site.same(*pair) for pair in pairs)
 
 

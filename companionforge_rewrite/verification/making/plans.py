@@ -119,4 +119,4 @@ class Plan:
 
 def _repeating(array: Array, axis: int) -> Array:
     rows = array.shape[axis]
-    return np.take(array, np.arange(rows) % (rows - rows // 3), axis)
+    return np.asarray(array.take(np.arange(rows) % (rows - rows // 3), axis))
