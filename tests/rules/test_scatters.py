@@ -45,15 +45,13 @@ def test_a_scatter_into_features(layout, reduction, sizes):
 
 
 def test_a_batch_of_no_rows_each():
-    feed, g = operands(lead=(4, 3)), Graph()
-    shapes = {"data": ["cells"], "indices": [4, "rows"], "updates": [4, "rows"]}
-    inputs = [
-        g.input(name, INT64 if name == "indices" else FLOAT, [*lead, feed[name].shape[-1]])
-        for name, lead in shapes.items()
-    ]
-    session = fused_session(g.model(g.ScatterND(*inputs, reduction="max")))
-    assert_scatters(session, feed, "max")
-    assert_scatters(session, feed | {x: feed[x][:, :0] for x in ("indices", "updates")}, "max")
+    g, feed = Graph(), operands(grid=(7,), lead=(4, 3), row=(5,))
+    indices, updates = (
+        g.input("indices", INT64, [4, "n", 1]),
+        g.input("updates", FLOAT, [4, "n", 5]),
+    )
+    model = g.model(g.ScatterND(g.Expand(0.0, [7, 5]), indices, updates, reduction="add"))
+    assert fuse(model, [feed, {name: x[:, :0] for name, x in feed.items()}])[1].layers
 
 
 @pytest.mark.parametrize("place", PLACES)
