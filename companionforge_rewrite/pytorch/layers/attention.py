@@ -55,8 +55,9 @@ def window_attention(
     places = windows.window, windows.slot
 
     def padded(rows: Tensor) -> Tensor:
-        blank = rows.new_zeros(*windows.is_filled.shape, *rows.shape[1:])
-        return blank.index_put(places, rows).transpose(1, 2)
+        # Not by the number of slots: in a file, the maximum of no counts is negative.
+        slots = windows.is_filled[:, :, None, None].expand(-1, -1, *rows.shape[1:])
+        return torch.zeros_like(slots, dtype=rows.dtype).index_put(places, rows).transpose(1, 2)
 
     mask = windows.is_filled[:, None, None]
     out = functional.scaled_dot_product_attention(padded(query), padded(key), padded(value), mask)
