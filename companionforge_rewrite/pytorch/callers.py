@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import sys
@@ -43,10 +44,19 @@ def caller() -> FrameType:
     return next(frame for frame in stack() if _is_caller(frame))
 
 
+def own_frames() -> Iterator[FrameType]:
+    """The frames of the module's own code, from the innermost to its `forward`."""
+    inside = itertools.takewhile(lambda frame: not _is_outermost(frame), stack())
+    return itertools.filterfalse(is_library, inside)
+
+
 def _is_caller(frame: FrameType) -> bool:
-    # `Call.run` is the last, lest the search go on to the code that called `export`.
-    is_outermost = _module_name(frame) in (f"{__package__}.signature.", f"{__package__}.tracing.")
-    return is_outermost or is_sparse_layer(frame) or not is_library(frame)
+    return _is_outermost(frame) or is_sparse_layer(frame) or not is_library(frame)
+
+
+def _is_outermost(frame: FrameType) -> bool:
+    """`Call.run` is the last, lest a search go on to the code that called `export`."""
+    return _module_name(frame) in (f"{__package__}.signature.", f"{__package__}.tracing.")
 
 
 def place(frame: FrameType) -> str:

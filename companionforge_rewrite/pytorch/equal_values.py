@@ -29,7 +29,9 @@ class EqualValues:
         return self._first.get(value, value)
 
     def _note(self, key: Hashable, values: Sequence[ir.Value]) -> None:
-        self._first.update(zip(values, self._known.setdefault(key, list(values)), strict=True))
+        for value, first in zip(values, self._known.setdefault(key, list(values)), strict=True):
+            self._first[value] = first
+            first.type = first.type or value.type  # one path's output may be a step on another
 
     def _rewire(self, node: ir.Node) -> None:
         for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):

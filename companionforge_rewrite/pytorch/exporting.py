@@ -70,10 +70,11 @@ def export(
     call = Call(module, args, kwargs or {})
     examples = _examples(call, [Call(module, other, kwargs or {}) for other in check_args])
     twin = Twin(module, call)
-    axes = voxel_axes([*examples.values()], twin.runs_on) if dynamic_axes is None else dynamic_axes
+    axes = voxel_axes([*examples.values()], twin.attempt) if dynamic_axes is None else dynamic_axes
     check_axes(call.inputs, axes)
+    open_axes = [*itertools.chain(*by_name(axes).values())]
     if axes and all(len({x[name].shape for x in examples.values()}) == 1 for name in axes):
-        examples[_FEWER] = with_fewer_rows(call.inputs, itertools.chain(*by_name(axes).values()))
+        examples[_FEWER] = with_fewer_rows(call.inputs, open_axes)
 
     sizes, readings, wanted = OpenSizes(), [], {}
     for label, inputs in examples.items():
@@ -82,6 +83,9 @@ def export(
             wanted[label] = twin.rehearse(inputs, sizes, readings[-1])
             if twin.has_spconv:  # the stand-ins have refused what would crash it
                 wanted[label] = twin.reference(inputs)
+    no_rows = with_fewer_rows(call.inputs, open_axes, thirds=0)
+    on_no_rows = Readings([*no_rows.values()])
+    empty = on_no_rows if twin.attempt(no_rows, sizes, on_no_rows) else None
     results = list(wanted[_EXAMPLE])
     names = list(output_names or results)
     if len({*names} - {*call.inputs}) != len(names) or len(names) != len(results):
@@ -91,7 +95,8 @@ def export(
         tolerance = TOLERANCES["float16" if torch.float16 in dtypes else "float32"]
 
     with spconv.traceable_tensors(), twin.in_eval_mode():
-        paths = explore(Tracer(twin.to_trace, call, axes, results, sizes, readings, opset).path)
+        tracer = Tracer(twin.to_trace, call, axes, results, sizes, readings, empty, opset)
+        paths = explore(tracer.path)
     model = join(paths, names)
     report = optimize(model) if fuse else None
     if twin.has_spconv:

@@ -27,6 +27,7 @@ class _SymbolicInt(type):
 class _SymbolicFloat(type):
     def __call__(cls, x: Any = 0.0) -> Any:
         x = x.item() if isinstance(x, torch.Tensor) else x
+        x = bool(x) if isinstance(x, torch.SymBool) else x
         return torch.sym_float(x) if isinstance(x, torch.SymInt | torch.SymFloat) else float(x)
 
     def __instancecheck__(cls, x: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from companionforge_rewrite.errors import ExportError
-from companionforge_rewrite.pytorch.decisions import Decision
+from companionforge_rewrite.pytorch.decisions import Decision, Need
 
 Outcomes = tuple[bool, ...]
 
@@ -34,14 +33,8 @@ class DeadEndError(ExportError):
         self.decisions, self.is_raised = decisions, is_raised
 
 
-class _Need(enum.IntEnum):
-    EXAMPLE = 0
-    NO_ROWS = 1
-    OTHER = 2
-
-
 # Each path is a trace, and may nest the rest of the model one If deeper.
-_MOST_TRACES = {_Need.EXAMPLE: 24, _Need.NO_ROWS: 24, _Need.OTHER: 8}
+_MOST_TRACES = {Need.EXAMPLE: 24, Need.EMPTY_FRAME: 24, Need.NO_ROWS: 24, Need.OTHER: 8}
 
 
 @dataclass(frozen=True)
@@ -49,13 +42,11 @@ class _Fork:
     """The other side of the last of `decisions`."""
 
     decisions: Sequence[Decision]
+    turns: int  # away from the example's path: one empty class is likelier than two
 
     @property
-    def need(self) -> _Need:
-        last = self.decisions[-1]
-        if last.is_in_example:
-            return _Need.EXAMPLE
-        return _Need.NO_ROWS if last.is_for_no_rows else _Need.OTHER
+    def need(self) -> Need:
+        return self.decisions[-1].need
 
     @property
     def outcomes(self) -> Outcomes:
@@ -66,9 +57,9 @@ class _Fork:
 def explore(trace: Callable[[Outcomes, Mapping[int, int]], Path]) -> list[Path]:
     """The example's path, and as many others as can be had. Warns of those that are left out."""
     paths = [trace((), {})]
-    pending, traces, left_out = _forks(paths[0], 0), 1, dict[str, str]()
+    pending, traces, left_out = _forks(paths[0], 0, 1), 1, dict[str, str]()
     while pending:
-        fork = min(pending, key=lambda each: (each.need, len(each.decisions)))
+        fork = min(pending, key=lambda each: (each.need, each.turns, len(each.decisions)))
         pending.remove(fork)
         place, depth = fork.decisions[-1].place, len(fork.decisions)
         if traces >= _MOST_TRACES[fork.need]:
@@ -79,15 +70,15 @@ def explore(trace: Callable[[Outcomes, Mapping[int, int]], Path]) -> list[Path]:
             path = trace(fork.outcomes, fork.decisions[-1].lengths)
             _check_outputs(path, paths[0])
         except DeadEndError as error:
-            if fork.need == _Need.EXAMPLE:
+            if fork.need == Need.EXAMPLE:
                 raise ExportError(f"an example takes the other path at {place}: {error}") from error
             if len(error.decisions) > depth:
-                pending.append(_Fork(error.decisions))
+                pending.append(_Fork(error.decisions, fork.turns))
             if not error.is_raised:
                 left_out.setdefault(place, str(error))
         else:
             paths.append(path)
-            pending += _forks(path, depth)
+            pending += _forks(path, depth, fork.turns + 1)
     for place, reason in left_out.items():
         warnings.warn(
             f"the file will refuse some input that takes the other path at {place}: {reason}",
@@ -96,12 +87,12 @@ def explore(trace: Callable[[Outcomes, Mapping[int, int]], Path]) -> list[Path]:
     return paths
 
 
-def _forks(path: Path, start: int) -> list[_Fork]:
+def _forks(path: Path, start: int, turns: int) -> list[_Fork]:
     return [
-        _Fork(path.decisions[: number + 1])
+        _Fork(path.decisions[: number + 1], turns)
         for number, decision in enumerate(path.decisions[start:], start)
         if ir.convenience.get_const_tensor(path.conditions[number]) is None
-        and (decision.is_in_example or not decision.raises)
+        and (decision.need == Need.EXAMPLE or not decision.raises)
     ]
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import operator
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +59,13 @@ def outcome_within(test: Expr, ranges: Ranges) -> bool | None:
     return bool(found.lower) if found.is_singleton() else None
 
 
+class _Python(PythonReferenceAnalysis):
+    """Works a formula out on numbers, or on traced ones. PyTorch's leaves these steps to sympy."""
+
+    int_truediv = staticmethod(operator.truediv)
+    trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
+
+
 @dataclass(frozen=True)
 class _Source:
     """A scalar that holds a symbol's value, and where an eager run's `Readings` have it."""
@@ -103,29 +112,47 @@ class Symbols:
 
     def as_tensor(self, test: Expr) -> torch.Tensor:
         values = {s: self._sources[s].scalar.clone().item() for s in _in_order(test)}
-        return torch.full((), sympy_interp(PythonReferenceAnalysis, values, test), dtype=torch.bool)
+        return torch.full((), sympy_interp(_Python, values, test), dtype=torch.bool)
 
     def outcome_on(self, test: Expr, readings: Readings | None) -> bool:
-        """How a test came out in an eager run. Where that has no reading, take a usual value."""
+        with contextlib.suppress(ZeroDivisionError):  # that run never came here
+            return bool(self.value_on(test, readings))
+        return False
+
+    def value_on(self, number: Expr, readings: Readings | None) -> Any:
+        """What it was in an eager run. Where that has no reading, take a usual value."""
         values = {}
-        for symbol in test.free_symbols:
+        for symbol in number.free_symbols:
             source = self._sources[symbol]
             read = readings.numbers.get(source.call, []) if readings else []
             usual = _ORDINARY_COUNT if source.is_size else 0
             value = read[source.slot] if source.slot < len(read) else usual
             values[symbol] = int(value) if symbol.is_integer else float(value)
-        return bool(sympy_interp(PythonReferenceAnalysis, values, test))
+        return sympy_interp(_Python, values, number)
 
     def known(self, test: Expr) -> bool | None:
         """How a test must come out, after those that this path has made."""
         return self._outcomes.get(test, outcome_within(test, self._ranges))
 
+    def only_value(self, number: Expr) -> int | None:
+        """What a number must be on this path."""
+        sizes = {s: found.lower for s, found in self._ranges.items() if found.is_singleton()}
+        return _integer(number, sizes)
+
     def may_be_negative(self, size: Expr) -> bool:
         """Whether it is below zero where the sizes that it is made of are zero."""
-        at_zero = size.xreplace(
-            dict.fromkeys(self._ranges.keys() & size.free_symbols, sympy.S.Zero)
-        )
-        return bool(at_zero.is_negative)
+        return (self.on_no_rows(size) or 0) < 0
+
+    def on_no_rows(self, number: Expr) -> int | None:
+        """Its value where all sizes are zero, if that gives it one."""
+        return _integer(number, dict.fromkeys(self._ranges, sympy.S.Zero))
+
+    def is_count(self, number: Expr) -> bool:
+        """Whether it changes with every row."""
+        return bool(number.is_polynomial() and number.free_symbols & self._ranges.keys())
+
+    def fixes_an_input(self, test: Expr) -> bool:
+        return isinstance(test, sympy.Eq) and test.lhs in self._traced and test.rhs.is_Integer
 
     def empties(self, test: Expr) -> bool:
         """Whether some size is zero if `test` holds."""
@@ -139,13 +166,17 @@ class Symbols:
         near = [n * times + step for times in (1, 2) for n in numbers for step in (0, 1, -1)]
         changes = ({s: n} for s in _in_order(test) if s in self._traced for n in near if n > 1)
         for lengths in (self._traced | change for change in changes):
-            if all(sympy_interp(PythonReferenceAnalysis, lengths, each) for each in tests):
+            if all(sympy_interp(_Python, lengths, each) for each in tests):
                 break
         else:
             lengths = self._traced
         return {self._sources[symbol].slot: length for symbol, length in lengths.items()}
 
-    def assume(self, test: Expr) -> None:
+    def assume(self, test: Expr, outcome: bool = True) -> None:
+        self._outcomes[test] = outcome
+        if not all(symbol.is_integer for symbol in test.free_symbols):
+            return  # NaN fails both a test and its opposite
+        test = test if outcome else sympy.Not(test)
         self._outcomes |= {test: True, sympy.Not(test): False}
         self._ranges |= self._narrowed(test)
         self.zeros = {s: sympy.S.Zero for s, found in self._ranges.items() if found.upper == 0}
@@ -165,6 +196,14 @@ class Symbols:
         lower = max(lower, least.get(relation, lower))
         upper = min(upper, most.get(relation, upper))
         return {symbol: ValueRanges(lower, upper)} if lower <= upper else {}
+
+
+def _integer(number: Expr, values: Mapping[Expr, Expr]) -> int | None:
+    try:
+        value = number.xreplace(values)
+    except ZeroDivisionError:
+        return None
+    return int(value) if value.is_Integer else None
 
 
 def _is_element(result: Any, operand: torch.Tensor) -> bool:

@@ -68,12 +68,12 @@ class _Flat(torch.nn.Module):
                 for other, its_axis in others:
                     sizes = named[first].shape[axis], named[other].shape[its_axis]
                     words = f"axis {axis} of {first} is as long as axis {its_axis} of {other}"
-                    decisions.tie(*sizes, words)
+                    decisions.assumptions.tie(*sizes, words)
             outputs = self._call.run(self.module, named)
             copies = [x.clone() for x in outputs.values()]  # each needs a value of its own to name
         if list(outputs) != self._results:
             raise ExportError(f"forward returns {list(outputs)}, and not {self._results}")
-        return [*copies, *decisions.conditions, *decisions.assumed.values()]
+        return [*copies, *decisions.conditions, *decisions.assumptions.required.values()]
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,7 @@ class Tracer:
     results: list[str]
     sizes: OpenSizes
     examples: Sequence[Readings]
+    empty: Readings | None
     opset: int
 
     def path(self, forced: Sequence[bool], lengths: Mapping[int, int]) -> Path:
@@ -113,7 +114,7 @@ class Tracer:
         return {name: x.new_empty(shapes[name]) for name, x in inputs.items()}
 
     def _path(self, forced: Sequence[bool], inputs: Tensors, builtins: Sequence[str]) -> Path:
-        decisions = Decisions(self.examples, forced)
+        decisions = Decisions(self.examples, self.empty, forced)
         try:
             with _quiet():
                 program = self._trace(decisions, inputs, builtins, is_example=not forced)
@@ -126,7 +127,7 @@ class Tracer:
         values = iter(model.graph.outputs)
         outputs = [next(values) for _ in self.results]
         conditions = [next(values) for _ in decisions.taken]
-        assumed = dict(zip(decisions.assumed, values, strict=True))
+        assumed = dict(zip(decisions.assumptions.required, values, strict=True))
         return Path(model, outputs, decisions.taken, conditions, assumed)
 
     def _trace(
@@ -198,10 +199,8 @@ def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     text = f"{type(error).__name__}: {str(error).strip()}".partition("\n\n")[0]
-    if "inferred a static shape" in text:
-        text += " The module fixes the voxel count: keep sizes out of Python's loops and NumPy."
     if "data-dependent" in text:
-        text += " Python cannot loop over or index by a number that comes from a tensor's value."
+        text += " Keep numbers that come from data out of `math`, NumPy and loops over rows."
     libraries = [os.path.dirname(str(m.__file__)) + os.sep for m in (torch, onnxscript, ir)]
     frames = [
         frame

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,12 +54,12 @@ class Twin:
         """The results of the code that will be traced."""
         return self._run(self._fresh(spconv.STAND_INS), inputs, *watchers)
 
-    def runs_on(self, inputs: Tensors) -> bool:
-        """Try it on the CPU, as an index out of range spoils a GPU for the whole process."""
-        with contextlib.suppress(Exception):
-            self._run(self._fresh(spconv.STAND_INS).cpu(), {n: x.cpu() for n, x in inputs.items()})
-            return True
-        return False
+    def attempt(self, inputs: Tensors, *watchers: TorchFunctionMode) -> Tensors | None:
+        """Rehearse on the CPU, as an index out of range spoils a GPU for the whole process."""
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            on_cpu = {name: x.cpu() for name, x in inputs.items()}
+            return self._run(self._fresh(spconv.STAND_INS).cpu(), on_cpu, *watchers)
+        return None
 
     def to_trace(self) -> torch.nn.Module:
         weights = {id(weight): weight for weight in self._module.parameters()}  # it only reads them

@@ -1,5 +1,6 @@
 """Each decision that Python takes in a trace gets both paths, or a check that names its line."""
 
+import contextlib
 import inspect
 import warnings
 
@@ -13,7 +14,7 @@ from pytorch.modules import Exported, Lambda, as_feed, example
 
 import companionforge_rewrite as cf
 from companionforge_rewrite.errors import InputError
-from companionforge_rewrite.pytorch import ExportError, export, layers
+from companionforge_rewrite.pytorch import ExportError, export, layers, paths
 
 pytestmark = pytest.mark.filterwarnings("error:the file will refuse")
 
@@ -105,6 +106,49 @@ def after_a_short_cut(feats, _):
     return odd, kept.diff(dim=0), feats.sum(0) / max(len(kept), 1), feats[: min(len(feats), 20, 30)]
 
 
+def as_numbers(feats, _):
+    return feats.sum(0) + int(len(feats) > 1) + float(len(feats) > 1) + sum([len(feats) > 1])
+
+
+def by_share(feats, _):
+    kept = keep(feats)
+    return kept if int(len(kept) / (len(feats) + 1) * 10) > 3 else feats
+
+
+def first_two(feats, _):
+    return sum((feats[row] for row in range(min(len(feats), 2))), feats.new_ones(4))
+
+
+def each_item(feats, coords):
+    items = coords[:, 0].max() + 1 if len(coords) else 1
+    return torch.stack([feats[coords[:, 0] == item].sum(0) for item in range(items)])
+
+
+def contains(feats, _):
+    signs = feats[:, 0].sign()
+    return -feats if 1 in signs and not torch.equal(signs, signs.abs()) else feats
+
+
+def mean_of_nothing(feats, _):
+    mean = keep(feats).mean().item()
+    return feats + (1 if mean > 0 else 2 if mean <= 0 else 3 if mean != mean else 4)
+
+
+def tried(feats, _):
+    def checked(kept):
+        if len(kept) == 1:
+            raise ValueError("too few")
+        return kept
+
+    kept, share = keep(feats), 0.0
+    with contextlib.suppress(ZeroDivisionError):
+        share = 1 / len(kept)
+    try:
+        return checked(kept).max() + share
+    except (RuntimeError, ValueError):
+        return feats.sum() + share
+
+
 def other_rank(feats, _):
     return feats.new_zeros(0) if feats.shape[0] == 0 else feats * 2
 
@@ -122,6 +166,13 @@ def other_rank(feats, _):
         (padded, 1),
         (by_value, 1),
         (other_rank, 1),
+        (as_numbers, 1),
+        (by_share, 1),
+        (first_two, 1),
+        (each_item, 1),
+        (contains, 1),
+        (mean_of_nothing, 1),
+        (tried, 1),
         (arithmetic, 0),
         (after_a_short_cut, 1),
     ],
@@ -147,6 +198,39 @@ def test_a_network_with_a_guard_in_each_block_fuses_once_and_takes_an_empty_fram
     assert forms(exported.report) == ["coordinate", "strided", "coordinate"]
     assert not {"Loop", "NonZero", "TopK", "Unique"} & {*exported.machinery}
     assert_same(module, exported, CASES[:5])
+
+
+def test_an_empty_frame_has_its_path_where_there_are_too_many(tmp_path, monkeypatch):
+    def forward(feats, coords):
+        classes = (feats[coords[:, 1] == number] for number in range(3))
+        return torch.cat([feats[:0], *(x - x.amax(0) for x in classes if x.any())])
+
+    monkeypatch.setattr(paths, "_MOST_TRACES", dict.fromkeys(paths._MOST_TRACES, 2))
+    with pytest.warns(UserWarning, match="too many paths"):
+        exported = Exported(module := Lambda(forward), example(), tmp_path)
+    assert_same(module, exported, [rows(0), rows(600)])
+
+
+def test_calls_that_a_trace_cannot_follow_have_substitutes(tmp_path):
+    def forward(feats, coords):
+        assert len(feats) > 0
+        kept, marked = keep(feats), feats.clone()
+        marked[feats[:, 0].argmax(), 1:] = feats[:1, :3].squeeze(0)
+        counts = torch.as_tensor(len(kept)), feats.new_tensor([len(feats)])
+        padded = torch.nn.utils.rnn.pad_sequence([kept, keep(-feats)], padding_value=2)
+        return marked, *counts, padded, torch.cdist(kept, kept + 3), feats.T @ feats[:, 0]
+
+    exported = Exported(module := Lambda(forward), example(), tmp_path)
+    assert_same(module, exported, CASES[1:])
+
+
+def test_attention_takes_an_empty_frame_with_no_guard(tmp_path):
+    def forward(feats, coords, attention):
+        return attention(layers.SparseTensor(feats, coords)).features
+
+    exported = Exported(module := Lambda(forward, layers.WindowAttention(4, 2)), rows(40), tmp_path)
+    assert not exported.machinery
+    assert_same(module, exported, CASES[:2])
 
 
 def test_paths_that_are_alike_and_tests_of_buffers_leave_nothing(tmp_path):

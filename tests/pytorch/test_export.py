@@ -98,8 +98,8 @@ class Frozen:
     [
         (Frozen(), r"differs from the module on fewer voxels: output\[0, 0\]"),
         (lambda feats, _: feats + torch.rand_like(feats), "differs from the module on the example"),
-        (lambda feats, _: sum(feats[i] for i in range(len(feats))), "fixes the voxel count"),
-        (lambda feats, c: sum([feats] * int(c.max())), r"data-dependent(.|\n)*c.max"),
+        (lambda f, _: sum(f[i] for i in range(len(f))), r"export.py:\d+ fixes the voxel count"),
+        (lambda feats, c: sum(feats * n for n in c.unique()), r"data-dependent(.|\n)*c.unique"),
         (lambda feats, _: feats.view(150, 4), "fails on fewer voxels.*Give check_args"),
         (lambda feats, _: object(), "forward returns a object"),
     ],
