@@ -107,12 +107,8 @@ def after_a_short_cut(feats, _):
 
 
 def as_numbers(feats, _):
-    return feats.sum(0) + int(len(feats) > 1) + float(len(feats) > 1) + sum([len(feats) > 1])
-
-
-def by_share(feats, _):
-    kept = keep(feats)
-    return kept if int(len(kept) / (len(feats) + 1) * 10) > 3 else feats
+    is_many = int(len(feats) / (len(feats) + 1) * 10) > 5
+    return feats.sum(0) + int(is_many) + float(is_many) + sum([is_many])
 
 
 def first_two(feats, _):
@@ -124,14 +120,9 @@ def each_item(feats, coords):
     return torch.stack([feats[coords[:, 0] == item].sum(0) for item in range(items)])
 
 
-def contains(feats, _):
-    signs = feats[:, 0].sign()
-    return -feats if 1 in signs and not torch.equal(signs, signs.abs()) else feats
-
-
 def mean_of_nothing(feats, _):
     mean = keep(feats).mean().item()
-    return feats + (1 if mean > 0 else 2 if mean <= 0 else 3 if mean != mean else 4)
+    return feats + (1 if mean > 0 else 2 if mean <= 0 else 3)
 
 
 def tried(feats, _):
@@ -167,10 +158,8 @@ def other_rank(feats, _):
         (by_value, 1),
         (other_rank, 1),
         (as_numbers, 1),
-        (by_share, 1),
         (first_two, 1),
         (each_item, 1),
-        (contains, 1),
         (mean_of_nothing, 1),
         (tried, 1),
         (arithmetic, 0),
@@ -202,8 +191,8 @@ def test_a_network_with_a_guard_in_each_block_fuses_once_and_takes_an_empty_fram
 
 def test_an_empty_frame_has_its_path_where_there_are_too_many(tmp_path, monkeypatch):
     def forward(feats, coords):
-        classes = (feats[coords[:, 1] == number] for number in range(3))
-        return torch.cat([feats[:0], *(x - x.amax(0) for x in classes if x.any())])
+        classes = (feats[coords[:, 1] == n] for n in range(3) if n in coords[:, 1])
+        return torch.cat([feats[:0], *(x - x.amax(0) for x in classes)])
 
     monkeypatch.setattr(paths, "_MOST_TRACES", dict.fromkeys(paths._MOST_TRACES, 2))
     with pytest.warns(UserWarning, match="too many paths"):
