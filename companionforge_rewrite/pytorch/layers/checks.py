@@ -19,6 +19,14 @@ def refuse_rows(is_wrong: Tensor, requirement: str, fault: Callable[[int], str])
         raise InputError(fault(int(is_wrong.nonzero()[0, 0])))
 
 
+def to_test(coords: Tensor) -> Tensor:
+    """The rows to hold to bounds that include 0. A file needs only each column's extremes."""
+    if not torch.compiler.is_compiling():
+        return coords
+    rows = torch.cat([coords, coords.new_zeros(1, coords.shape[1])])
+    return torch.stack([rows.amin(0), rows.amax(0)])
+
+
 def require(holds: bool, requirement: str, fault: Callable[[], str]) -> None:
     """As `refuse_rows`, for a test of sizes."""
     if statically_known_true(holds):

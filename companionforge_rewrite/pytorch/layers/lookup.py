@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from companionforge_rewrite.errors import InputError
-from companionforge_rewrite.pytorch.layers.checks import refuse_rows
+from companionforge_rewrite.pytorch.layers.checks import refuse_rows, to_test
 
 # A key has 16 bits for each axis. Most grids fit, and so do coords a little below zero.
 AXIS = range(-(2**12), 2**16 - 2**12)
@@ -34,8 +34,9 @@ def find_rows(keys: Tensor, queries: Tensor) -> Tensor:
 def check_inside(coords: Tensor, spans: Sequence[range]) -> None:
     lower, upper = [span.start for span in spans], [span.stop for span in spans]
     grid = f"the grid from {lower} to below {upper}"
+    rows = to_test(coords)
     refuse_rows(
-        (coords < integers(lower, coords)) | (coords >= integers(upper, coords)),
+        (rows < integers(lower, rows)) | (rows >= integers(upper, rows)),
         f"each voxel lies inside {grid}",
         lambda row: f"row {row} of coords is {coords[row].tolist()}, outside {grid}",
     )

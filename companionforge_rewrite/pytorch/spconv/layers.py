@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
-from companionforge_rewrite.pytorch.layers.checks import refuse_rows, require
+from companionforge_rewrite.pytorch.layers.checks import refuse_rows, require, to_test
 from companionforge_rewrite.pytorch.layers.conv import convolve, convolve_pairs, pointwise
 from companionforge_rewrite.pytorch.layers.resample import pool, reduce_rows
 from companionforge_rewrite.pytorch.layers.voxels import Kernel, Pairs, Voxels
@@ -39,7 +39,7 @@ def _voxels(x: Any) -> Voxels:
 
 def _check_inside(x: Any) -> None:
     """spconv does not check this, and then takes a voxel for another."""
-    columns = zip(x.indices.unbind(1), (x.batch_size, *x.spatial_shape), strict=True)
+    columns = zip(to_test(x.indices).unbind(1), (x.batch_size, *x.spatial_shape), strict=True)
     outside = functools.reduce(torch.logical_or, ((c < 0) | (c >= size) for c, size in columns))
     refuse_rows(
         outside,
