@@ -66,6 +66,7 @@ class Decisions(TorchFunctionMode):
         self._empty, self._follows_empty = empty, empty is not None
         self._first, self._on_path, self._forced = examples[0], list(examples), forced
         self._calls, self._symbols, self._is_busy = Calls(), Symbols(), False
+        self._untraced = ""
         self.taken: list[Decision] = []
         self.conditions: list[torch.Tensor] = []
         self.assumptions = Assumptions(self._symbols, self._busy, may_fix=bool(forced))
@@ -85,6 +86,11 @@ class Decisions(TorchFunctionMode):
                 stack.enter_context(guards.answering(method, answer))
             with guards.watching(self._note_guard), self:
                 yield
+        if self._untraced:
+            raise ExportError(
+                f"the call at {self._untraced} fails only in a trace, and the module catches that: "
+                "the file would always take the handler's path"
+            )
         self.assumptions.require_guards(self._on_path)
 
     def __torch_function__(
@@ -106,7 +112,13 @@ class Decisions(TorchFunctionMode):
             return number
         predicate = PREDICATES.get(func)
         operand: Any = predicate(*args, **kwargs or {}) if predicate else args[0] if args else None
-        result = operand.item() if predicate else SUBSTITUTES.get(func, func)(*args, **kwargs or {})
+        func = SUBSTITUTES.get(func, func)
+        try:
+            result = operand.item() if predicate else func(*args, **kwargs or {})
+        except Exception as error:
+            if any(call in run.numbers for run in self._on_path) and catching.may_be_caught():
+                self._untraced = f"{callers.place(callers.caller())} ({type(error).__name__})"
+            raise
         with self._busy():
             self._symbols.note(call, result, operand)
         if func in _SIZES:

@@ -323,6 +323,20 @@ def test_what_the_exporter_assumes_after_the_trace_is_refused(tmp_path):
         export(Lambda(pooled), example(), tmp_path / "model.onnx")
 
 
+def falls_back(feats, _):
+    try:
+        return feats * float(feats.numpy().max() < 100)
+    except Exception:
+        return feats
+
+
+def test_a_handler_may_not_hide_what_cannot_be_traced(tmp_path):
+    with pytest.raises(
+        ExportError, match=f"{line_of(falls_back, 'numpy')} .* fails only in a trace"
+    ):
+        export(Lambda(falls_back), example(), tmp_path / "model.onnx")
+
+
 def test_a_path_that_an_example_takes_must_export(tmp_path):
     with pytest.raises(ExportError, match=f"other path at {line_of(untraceable, '> 15')}"):
         export(Lambda(untraceable), example(), tmp_path / "model.onnx", check_args=[rows(9)])
