@@ -23,4 +23,6 @@ def _few_examples_when_interpreted(request, monkeypatch):
     is_property = hasattr(test, name) and "backend" in request.fixturenames
     if is_property and request.getfixturevalue("backend") == "triton" and backends.is_interpreted():
         fewer = settings(getattr(test, name), max_examples=INTERPRETED_EXAMPLES)
-        monkeypatch.setitem(vars(test), name, fewer)
+        # Hypothesis's plugin goes back to the second name's settings for each parameter.
+        for key in (name, "_hypothesis_internal_unwrapped_settings"):
+            monkeypatch.setitem(vars(test), key, fewer)
